@@ -140,7 +140,7 @@ class Injector:
             case "power_cap", _:
                 return faults.power_cap(node, slowdown, device)
             case "core_offline", _:
-                return faults.core_offline(cluster, node, process.pid)
+                return faults.core_offline(node, self._group(trial.rank))
             case "link_power_save", _:
                 return faults.link_power_save(node, wake_s=0.012 * slowdown)
             case "link_renegotiation", _:
@@ -154,7 +154,7 @@ class Injector:
             case "link_down", _:
                 return faults.link_down(node)
             case "cpu_contention", _:
-                return faults.cpu_contention(cluster, node, process.pid, competitors=round(2 * slowdown))
+                return faults.cpu_contention(node, self._group(trial.rank), competitors=round(2 * slowdown))
             case "cpu_quota", _:
                 return self._group(trial.rank).quota(self.cores[trial.rank] / slowdown)
             case "frozen", "signal":

@@ -1,4 +1,4 @@
-"""Real CPU quotas and freezes. They take root."""
+"""Real CPU quotas, priorities and freezes. They take root."""
 
 import contextlib
 from collections.abc import Iterator
@@ -23,15 +23,25 @@ class Cgroup:
             _write(folder / "cgroup.procs", pid)
             return folder
 
+        self.pid = pid
         lines = (line.split(":", 2) for line in Path("/proc/self/cgroup").read_text().splitlines())
         own = {name: path.lstrip("/") for _, controllers, path in lines for name in controllers.split(",")}
         if "cpu" in own:
-            self._quota, self._unlimited = join(_ROOT / "cpu" / own["cpu"]) / "cpu.cfs_quota_us", "-1"
+            self._cpu = join(_ROOT / "cpu" / own["cpu"])
+            self._quota, self._unlimited = self._cpu / "cpu.cfs_quota_us", "-1"
             self._freeze = join(_ROOT / "unified" / own.get("", "")) / "cgroup.freeze"
         else:
             # In version 2, only the root can both hold processes and hand the CPU controller on.
-            folder = join(_ROOT)
-            self._quota, self._unlimited, self._freeze = folder / "cpu.max", "max", folder / "cgroup.freeze"
+            self._cpu = join(_ROOT)
+            self._quota, self._unlimited, self._freeze = self._cpu / "cpu.max", "max", self._cpu / "cgroup.freeze"
+
+    def add(self, pid: int) -> None:
+        """Another process, to share the group's CPU time."""
+        _write(self._cpu / "cgroup.procs", pid)
+
+    def giving_way(self) -> contextlib.AbstractContextManager[None]:
+        """To everything outside the group, its cores look idle."""
+        return _holding(self._cpu / "cpu.idle", 1, 0)
 
     def quota(self, cores: float) -> contextlib.AbstractContextManager[None]:
         return _holding(self._quota, max(1000, round(cores * _PERIOD_US)), self._unlimited)

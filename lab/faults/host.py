@@ -7,10 +7,9 @@ from collections.abc import Iterable, Iterator, Sequence
 
 import psutil
 
-from ..cluster import Cluster
-from ..errors import Unavailable
-from ..janitor import marked, signal_all
+from ..janitor import signal_all
 from ..node import Node
+from .cgroups import Cgroup
 from .links import link_down
 
 
@@ -49,33 +48,31 @@ def node_lost(node: Node) -> None:
 
 
 @contextlib.contextmanager
-def cpu_contention(cluster: Cluster, node: Node, pid: int, competitors: int) -> Iterator[None]:
-    """Real busy processes share a core with `pid`. The rest of the cluster keeps to the other cores."""
+def cpu_contention(node: Node, group: Cgroup, competitors: int) -> Iterator[None]:
+    """Real busy processes share a core with the group's process. All of them give way to the other nodes."""
     cpus = os.sched_getaffinity(0)
-    if len(cpus) < 2:
-        raise Unavailable("competing load needs two cores, so that it slows only one node")
-    shared, everyone = {min(cpus)}, marked(cluster.janitor.mark)
-    _pin(everyone, cpus - shared)
-    _pin([pid], shared)
     busy = [node.spawn(["sh", "-c", "while :; do :; done"]) for _ in range(competitors)]
-    _pin([process.pid for process in busy], shared)
     try:
-        yield
+        for process in busy:
+            group.add(process.pid)
+        _pin([group.pid, *(process.pid for process in busy)], {min(cpus)})
+        with group.giving_way():
+            yield
     finally:
         for process in busy:
             process.kill()
-        _pin(everyone, cpus)
+        _pin([group.pid], cpus)
         for process in busy:
             process.wait()
 
 
 @contextlib.contextmanager
-def core_offline(cluster: Cluster, node: Node, pid: int) -> Iterator[None]:
-    """Emulated: the stand-in loses a core, and that core's work really crowds onto the one that `pid` runs on."""
+def core_offline(node: Node, group: Cgroup) -> Iterator[None]:
+    """Emulated: the stand-in loses a core, and that core's work really crowds onto the one that the group runs on."""
     cpu = max(os.sched_getaffinity(0))
     node.hardware.set_online(cpu, False)
     try:
-        with cpu_contention(cluster, node, pid, competitors=1):
+        with cpu_contention(node, group, competitors=1):
             yield
     finally:
         node.hardware.set_online(cpu, True)

@@ -129,20 +129,26 @@ def test_a_slow_link_delays_packets_until_the_fault_ends(tmp_path, network, faul
         assert round_trip_s(cluster) < 0.03
 
 
-def test_competing_load_keeps_a_process_waiting_for_its_core(tmp_path):
-    if len(os.sched_getaffinity(0)) < 2:
-        pytest.skip("needs two cores")
-    with Cluster(tmp_path, 1, isolate=False) as cluster:
+def control_group(cluster, pid):
+    try:
+        return faults.Cgroup(cluster, pid)
+    except Unavailable as error:
+        pytest.skip(str(error))
+
+
+def test_competing_load_keeps_one_process_waiting_for_its_core_and_leaves_the_others_theirs(tmp_path):
+    with Cluster(tmp_path, 2, isolate=False) as cluster:
         node = cluster.nodes[0]
-        victim = node.spawn(SPIN).pid
+        victim, bystander = node.spawn(SPIN).pid, cluster.nodes[1].spawn(["sleep", "600"]).pid
 
         def running_and_waiting_ns():
             return [int(field) for field in Path(f"/proc/{victim}/schedstat").read_text().split()[:2]]
 
-        with faults.cpu_contention(cluster, node, victim, competitors=4):
+        with faults.cpu_contention(node, control_group(cluster, victim), competitors=4):
             before = running_and_waiting_ns()
-            wait_for(lambda: running_and_waiting_ns()[0] > before[0] + 100e6)
+            wait_for(lambda: running_and_waiting_ns()[1] > before[1] + 400e6)
             after = running_and_waiting_ns()
+            assert os.sched_getaffinity(bystander) == os.sched_getaffinity(0)
         assert after[1] - before[1] > 2 * (after[0] - before[0])
         assert (node.pids(), os.sched_getaffinity(victim)) == ([victim], os.sched_getaffinity(0))
 
@@ -150,9 +156,5 @@ def test_competing_load_keeps_a_process_waiting_for_its_core(tmp_path):
 def test_a_quota_limits_a_busy_process(tmp_path):
     with Cluster(tmp_path, 1, isolate=False) as cluster:
         victim = psutil.Process(cluster.nodes[0].spawn(SPIN, stdout=subprocess.DEVNULL).pid)
-        try:
-            group = faults.Cgroup(cluster, victim.pid)
-        except Unavailable as error:
-            pytest.skip(str(error))
-        with group.quota(cores=0.05):
+        with control_group(cluster, victim.pid).quota(cores=0.05):
             assert victim.cpu_percent(interval=0.5) < 15
