@@ -1,10 +1,7 @@
 """The agent's settings. Each flag of `stallscope agent` is a key here, with underscores."""
 
-import difflib
 import os
-import re
 import socket
-import tomllib
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -12,6 +9,7 @@ import msgspec
 
 from .control.power_messages import allowed_operations
 from .errors import InputError
+from .toml_files import convert, read_toml, respelled
 
 
 class AttachRule(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -54,55 +52,18 @@ def load_config(path: Path | None, flags: dict[str, Any], defaults: dict[str, An
     keys = _anchored(defaults, Path())
     if path:
         keys |= _anchored(read_keys(path), path.parent)
-        _convert(keys, f"{path}: ")  # so that the message names the file only if the file is wrong
-    config = _convert(keys | _anchored(flags, Path()), "")
+        convert(keys, Config, f"{path}: ")  # so that the message names the file only if the file is wrong
+    config = convert(keys | _anchored(flags, Path()), Config, "")
     _check(config)
     return config
 
 
 def read_keys(path: Path) -> dict[str, Any]:
-    """The keys of a TOML file, spelled as Config's fields. They may have dashes, as the flags do."""
-    keys = {}
-    for spelling, value in read_toml(path, 'node = "attic"').items():
-        key = spelling.replace("-", "_")
-        if key not in Config.__struct_fields__:
-            raise InputError(f"{path}: {_unknown(spelling, value)}")
-        if key in keys:
-            raise InputError(f"{path}: {key} is there twice, once with dashes")
-        if key == "allow_power" and isinstance(value, bool):
-            raise InputError(f'{path}: allow_power is a list of what may change, such as ["holds"], or [] for nothing')
-        keys[key] = [value] if key in ("peer", "attach", "allow_power") and not isinstance(value, list) else value
+    """The keys of a TOML file, spelled as Config's fields."""
+    keys = respelled(read_toml(path, 'node = "attic"'), Config, f"{path}: ")
+    if keys.get("allow_power") in ([True], [False]):
+        raise InputError(f'{path}: allow_power is a list of what may change, such as ["holds"], or [] for nothing')
     return keys
-
-
-def read_toml(path: Path, example: str) -> dict[str, Any]:
-    """`example` is a right line, for the message about a wrong one."""
-    try:
-        text = path.read_text(encoding="utf-8-sig")
-        return tomllib.loads(text)
-    except OSError as error:
-        raise InputError(f"{path}: {error.strerror}") from error
-    except UnicodeDecodeError as error:
-        raise InputError(f"{path}: not UTF-8, which TOML must be; save it as that") from error
-    except tomllib.TOMLDecodeError as error:
-        raise InputError(f"{path}: not valid TOML: {error}; {_show_place(text, str(error), example)}") from error
-
-
-def _show_place(text: str, message: str, example: str) -> str:
-    """In ASCII, so that a curly quote or a no-break space from a web page shows for what it is."""
-    advice = f"a line looks like {example}, with straight quotes and plain spaces"
-    if not (place := re.search(r"line (\d+), column (\d+)", message)):
-        return advice
-    line, column = text.split("\n")[int(place[1]) - 1], int(place[2]) - 1
-    return f"it stops at {line[column : column + 12]!a}, and {advice}"
-
-
-def _unknown(key: str, value: object) -> str:
-    if close := difflib.get_close_matches(key.lower(), Config.__struct_fields__, n=1):
-        return f"unknown key {key!r}; did you mean {close[0]!r}?"
-    if isinstance(value, dict):
-        return f"unknown section {key!r}; the keys stand at the top of the file, under no heading"
-    return f"unknown key {key!r}; the keys are {', '.join(Config.__struct_fields__)}"
 
 
 def _anchored(keys: dict[str, Any], folder: Path) -> dict[str, Any]:
@@ -114,17 +75,6 @@ def _anchored(keys: dict[str, Any], folder: Path) -> dict[str, Any]:
                 raise InputError(f"{key} must be a path, and is {text!r}")
             paths[key] = (folder / os.path.expanduser(text)).absolute()
     return keys | paths
-
-
-def _convert(keys: dict[str, Any], origin: str) -> Config:
-    try:
-        # Not strict, so that a number may stand in quotes.
-        return msgspec.convert(keys, Config, strict=False, dec_hook=lambda _, value: value)
-    except msgspec.ValidationError as error:
-        problem, _, key = str(error).partition(" - at `$.")
-        if key == "otlp_protocol`":
-            problem += '; it is "grpc" or "http/protobuf"'
-        raise InputError(f"{origin}{key.rstrip('`')}: {problem}") from error
 
 
 def _check(config: Config) -> None:

@@ -14,9 +14,8 @@ TLS_NAME = "stallscope"
 _MAX_BYTES = 16 << 10
 _LAYOUT = re.compile(
     rb"checksum: (?P<checksum>[0-9a-f]{16})\s+"
-    rb"(?P<key>-----BEGIN PRIVATE KEY-----.+?-----END PRIVATE KEY-----)\s+"
-    rb"(?P<certificate>-----BEGIN CERTIFICATE-----.+?-----END CERTIFICATE-----)",
-    re.DOTALL,
+    rb"-----BEGIN PRIVATE KEY-----(?P<key>[^-]+)-----END PRIVATE KEY-----\s+"
+    rb"-----BEGIN CERTIFICATE-----(?P<certificate>[^-]+)-----END CERTIFICATE-----"
 )
 
 
@@ -47,8 +46,8 @@ def load_credentials(path: Path) -> Credentials:
     except OSError as error:
         raise InputError(f"cannot read the key file {path}: {error.strerror}") from error
     if not found:
-        raise InputError(f"{path} is not a whole key file: copy the one that `stallscope init` made")
-    credentials = Credentials(found["key"] + b"\n", found["certificate"] + b"\n")
+        raise InputError(f"{path} is not a whole key file in plain ASCII: copy the one that `stallscope init` made")
+    credentials = Credentials(_pem(b"PRIVATE KEY", found["key"]), _pem(b"CERTIFICATE", found["certificate"]))
     if credentials.checksum != found["checksum"].decode():
         raise InputError(f"the key file {path} is damaged: copy it again from another node")
     return credentials
@@ -98,6 +97,11 @@ def _generate() -> Credentials:
     return Credentials(private_key_pem, certificate.public_bytes(pem))
 
 
+def _pem(label: bytes, body: bytes) -> bytes:
+    """Laid out anew: copying through a terminal or an editor changes white space, and TLS is particular about it."""
+    lines = re.findall(rb".{1,64}", b"".join(body.split()))
+    return b"\n".join([b"-----BEGIN %s-----" % label, *lines, b"-----END %s-----\n" % label])
+
+
 def _digest(pem: bytes, purpose: bytes) -> bytes:
-    # Without white space, which copying through a terminal or an editor may change.
     return hashlib.blake2b(b"".join(pem.split()), digest_size=32, person=purpose).digest()

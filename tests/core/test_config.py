@@ -5,6 +5,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from stallscope.core.config import AttachRule, Config, load_config
+from stallscope.core.control.credentials import create_key_file, load_credentials
 from stallscope.core.errors import InputError
 
 PLAIN = 'node = "attic"\nkey_file = "/k"\npeer = ["office:7000"]\nspool_mib = 64\n'
@@ -26,7 +27,9 @@ def load(tmp_path_factory):
         PLAIN,
         PLAIN.replace("\n", "\r\n"),
         "\ufeff" + PLAIN,
+        PLAIN.replace("\n", "\r"),
         PLAIN.replace("_", "-"),
+        PLAIN.replace("node", "Node"),
         PLAIN.replace("[", "").replace("]", ""),
         PLAIN.replace("64", '"64"'),
     ],
@@ -52,7 +55,8 @@ def test_an_attach_rule(load, heading):
     ("content", "message"),
     [
         ('peers = ["a:1"]', "did you mean 'peer'"),
-        ('Node = "a"', "did you mean 'node'"),
+        ("[[attach]]\nunits = 'a'", r"\[attach\] unknown key 'units'; did you mean 'unit'"),
+        ("allow_power = true", "allow_power is a list"),
         ('[agent]\nnode = "a"', "unknown section 'agent'"),
         ("node = attic", "line 1.* stops at 'attic'"),
         ('\nnode =\xa0"attic"', r"line 2.* stops at '\\xa0"),
@@ -91,3 +95,18 @@ def test_any_file_gives_a_config_or_one_line(load, keys):
     except InputError as error:
         outcome = str(error)
     assert outcome.state_dir.is_absolute() if isinstance(outcome, Config) else "\n" not in outcome
+
+
+@pytest.mark.parametrize(
+    "copied",
+    [
+        lambda text: text.replace("\n", "\r\n"),
+        lambda text: text.replace("\n", "\r"),
+        lambda text: text.replace("\n", " "),
+        lambda text: "\ufeff" + text.replace("\n", "  \n\n    "),
+    ],
+)
+def test_a_key_file_is_the_same_key_however_it_was_copied(tmp_path, copied):
+    made = create_key_file(path := tmp_path / "key")
+    path.write_bytes(copied(path.read_text()).encode())
+    assert load_credentials(path) == made
