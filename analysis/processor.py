@@ -9,7 +9,8 @@ from .arrays import weighted_median
 from .model import Suspect
 from .series import Series
 
-_JITTER = 0.08
+STEADY = 0.92
+"""A clock that keeps this share of its usual speed only jitters."""
 _MAX_CALM_SPANS = 600
 
 
@@ -21,7 +22,7 @@ class ClockReading(NamedTuple):
 
     @property
     def fell(self) -> bool:
-        return self.now_hz < (1 - _JITTER) * self.usual_hz
+        return self.now_hz < STEADY * self.usual_hz
 
 
 class Processor(NamedTuple):
@@ -47,5 +48,5 @@ def read_clock(devices: list[Series], suspect: Suspect, usual_work_ns: int, onse
     if weights[calm_hz <= now_hz * 1.03].sum() > 0.3 * weights.sum():
         usual_hz = min(usual_hz, now_hz)
     early_hz = np.mean([series.during(int(spans.start_ns[0]), onset_ns).min(initial=usual_hz) for series in devices])
-    in_time = bool(early_hz < (1 - _JITTER) * usual_hz)
+    in_time = bool(early_hz < STEADY * usual_hz)
     return ClockReading(usual_hz, now_hz, usual_work_ns * (usual_hz / now_hz - 1), in_time)

@@ -3,8 +3,10 @@
 Compute and transfer are the rank's own time. Waiting for others is theirs, so excess in own time marks an origin.
 """
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 
@@ -22,14 +24,14 @@ class Timeline:
     rank: Rank
     rows: Array  # of the operation that ends each turn
     before: Array  # of the one that its thread waited for last
-    kind: Array  # turns of one kind do the same work
-    compute_ns: Array
-    usual_compute_ns: Array
-    usual_transfer_ns: Array
-    usual_cpu_ns: Array  # by kind; NaN where not measured
     work_ratio: Array  # 1, except where the work is far larger than the run otherwise has it
-    idle: Array  # the compute is time between requests
     step_turns: int
+    kind: Array = field(init=False)  # turns of one kind do the same work
+    idle: Array = field(init=False)  # the compute is time between requests
+    compute_ns: Array = field(init=False)
+    usual_compute_ns: Array = field(init=False)
+    usual_transfer_ns: Array = field(init=False)
+    usual_cpu_ns: Array = field(init=False)  # by kind; NaN where not measured
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -70,60 +72,83 @@ class Timeline:
         return int(np.median(np.diff(ends_ns[-4096:]))) if len(ends_ns) > 1 else 0
 
 
+class _Work(NamedTuple):
+    """What each turn's operation is, which says what the turn may be compared with."""
+
+    earlier: Array  # the turn before it on its thread
+    shape: Array  # the same group, operation and peer
+    sized_shape: Array  # and about the same size
+    size_ratio: Array  # against the usual size of its shape
+    world: Array
+    done: Array
+
+
 def build_timeline(job: Job, rank: Rank) -> Timeline | None:
     operations = rank.operations
     rows = np.flatnonzero((operations["begin_ns"] != NEVER) & (operations["end_ns"] != NEVER)).astype(np.int32)
     if len(rows) < 2:
         return None
     rows = rows[np.argsort(operations["end_ns"][rows], kind="stable")]
+    work, work_ratio = _classify(rank, rows)
+    step_turns = _step_turns(job, rank, baseline.period(work.sized_shape), operations["end_ns"][rows])
+    timeline = Timeline(rank, rows, rows[work.earlier], work_ratio, step_turns)
+    _learn_compute(job, timeline, work)
+    _learn_transfer(job, timeline, work)
+    return timeline
+
+
+def _classify(rank: Rank, rows: Array) -> tuple[_Work, Array]:
+    operations = rank.operations
     earlier = _earlier_on_thread(operations["thread"][rows])
     # A rebuilt group does the same work under the same name.
     _, names = np.unique([group.name for group, _ in rank.groups], return_inverse=True)
+    _, worlds = np.unique([group.world for group, _ in rank.groups], return_inverse=True)
     op, group = operations["op"][rows], operations["group"][rows]
     shape, _ = codes(mix(names[group], op, np.where(is_message(op), operations["peer"][rows], 0)))
     ratio, oversize = baseline.work_ratios(shape, operations["size"][rows])
     # Steps of a fifth in size. Oversize work is held against the usual size, since it has no baseline of its own.
-    size_class = np.where(oversize, 0, np.rint(4 * np.log2(ratio))).astype(np.int16)
-    transfer_kind, _ = codes(mix(shape, size_class))
-    kind, _ = codes(mix(transfer_kind[earlier], transfer_kind))
-
-    empty = np.empty(0)
+    sized_shape, _ = codes(mix(shape, np.where(oversize, 0, np.rint(4 * np.log2(ratio))).astype(np.int16)))
+    done = operations["outcome"][rows] == Outcome.DONE
     work_ratio = np.where(oversize, ratio, np.float32(1))
-    work_ratio = np.maximum(work_ratio, work_ratio[earlier])
-    step_turns = _step_turns(job, rank, baseline.period(transfer_kind), operations["end_ns"][rows])
-    timeline = Timeline(rank, rows, rows[earlier], kind, empty, empty, empty, empty, work_ratio, empty, step_turns)
-    start_ns, end_ns = timeline.compute()
-    timeline.compute_ns = compute_ns = (end_ns - start_ns).astype(np.float32)
+    work = _Work(earlier, shape, sized_shape, ratio, worlds.astype(np.uint16)[group], done)
+    return work, np.maximum(work_ratio, work_ratio[earlier])
+
+
+def _learn_compute(job: Job, timeline: Timeline, work: _Work) -> None:
+    earlier = work.earlier
+    timeline.kind, _ = codes(mix(work.sized_shape[earlier], work.sized_shape))
+    timeline.compute_ns = _lengths_ns(*timeline.compute()).astype(np.float32)
     cpu_ns = timeline.cpu_ns()
-    timeline.idle = _between_requests(job, timeline, cpu_ns, ratio)
-    timeline.kind = baseline.split_rhythms(kind, compute_ns, timeline.end_ns)
+    timeline.idle = _between_requests(job, timeline, cpu_ns, work.size_ratio)
+    timeline.kind = baseline.split_rhythms(timeline.kind, timeline.compute_ns, timeline.end_ns)
 
     # Neither a failed operation nor what follows it is ordinary work, and a new group begins by warming up.
-    done = operations["outcome"][rows] == Outcome.DONE
-    world = np.unique([group.world for group, _ in rank.groups], return_inverse=True)[1].astype(np.uint16)[group]
-    ordinary = done[earlier] & (world == world[earlier]) & (earlier != np.arange(len(rows))) & ~timeline.idle
-    teaches = work_ratio == 1
+    ordinary = work.done[earlier] & (work.world == work.world[earlier]) & (earlier != np.arange(len(earlier)))
+    ordinary &= ~timeline.idle
+    teaches = ordinary & (timeline.work_ratio == 1)
     by_kind = groups(timeline.kind)
-    timeline.usual_cpu_ns = _usual_by_kind(by_kind, cpu_ns, ordinary & teaches & ~np.isnan(cpu_ns))
-    usual_ns = _usual_by_kind(by_kind, compute_ns, ordinary & teaches)[timeline.kind]
-    del by_kind, cpu_ns, kind, size_class  # the analysis takes the most memory here
-    family, _ = codes(mix(shape[earlier], shape))
-    _bound_rare_sizes(usual_ns, compute_ns, family, np.maximum(ratio, ratio[earlier]))
-    usual_ns[~ordinary | _warming_up(family, world, step_turns)] = np.nan
-    timeline.usual_compute_ns = _or_all_but_halts(usual_ns, start_ns, end_ns, timeline)
+    timeline.usual_cpu_ns = _usual_by_kind(by_kind, cpu_ns, teaches & ~np.isnan(cpu_ns))
+    usual_ns = _usual_by_kind(by_kind, timeline.compute_ns, teaches)[timeline.kind]
+    family, _ = codes(mix(work.shape[earlier], work.shape))
+    _bound_rare_sizes(usual_ns, timeline.compute_ns, family, np.maximum(work.size_ratio, work.size_ratio[earlier]))
+    usual_ns[~ordinary | _warming_up(family, work.world, timeline.step_turns)] = np.nan
+    timeline.usual_compute_ns = _or_all_but_halts(usual_ns, timeline.compute, timeline)
 
-    del start_ns, end_ns, family, earlier
-    start_ns, end_ns = timeline.transfer()
-    by_kind = groups(transfer_kind)
-    usual_ns = _usual_by_kind(by_kind, end_ns - start_ns, done & teaches)[transfer_kind]
-    _bound_rare_sizes(usual_ns, end_ns - start_ns, shape, ratio)
-    usual_ns[_warming_up(shape, world, step_turns)] = np.nan
+
+def _learn_transfer(job: Job, timeline: Timeline, work: _Work) -> None:
+    actual_ns = _lengths_ns(*timeline.transfer())
+    teaches = work.done & (timeline.work_ratio == 1)
+    usual_ns = _usual_by_kind(groups(work.sized_shape), actual_ns, teaches)[work.sized_shape]
+    _bound_rare_sizes(usual_ns, actual_ns, work.shape, work.size_ratio)
+    usual_ns[_warming_up(work.shape, work.world, timeline.step_turns)] = np.nan
     if job.serving is not None:
-        usual_ns[job.serving.covered_ns(start_ns, end_ns) * 2 < end_ns - start_ns] = np.nan
-    timeline.usual_transfer_ns = np.where(
-        done, _or_all_but_halts(usual_ns, start_ns, end_ns, timeline), (end_ns - start_ns).astype(np.float32)
-    )
-    return timeline
+        usual_ns[job.serving.covered_ns(*timeline.transfer()) * 2 < actual_ns] = np.nan
+    usual_ns = _or_all_but_halts(usual_ns, timeline.transfer, timeline)
+    timeline.usual_transfer_ns = np.where(work.done, usual_ns, actual_ns.astype(np.float32))
+
+
+def _lengths_ns(start_ns: Array, end_ns: Array) -> Array:
+    return end_ns - start_ns
 
 
 def _step_turns(job: Job, rank: Rank, period: int, end_ns: Array) -> int:
@@ -168,10 +193,10 @@ def _warming_up(family: Array, world: Array, step_turns: int) -> Array:
     return first
 
 
-def _or_all_but_halts(usual_ns: Array, start_ns: Array, end_ns: Array, timeline: Timeline) -> Array:
+def _or_all_but_halts(usual_ns: Array, part: Callable[[Array], tuple[Array, Array]], timeline: Timeline) -> Array:
     """Where nothing is known of the work, only the time for which the rank was plainly halted counts as excess."""
     turns = np.flatnonzero(np.isnan(usual_ns))
-    start_ns, end_ns, rank = start_ns[turns], end_ns[turns], timeline.rank
+    (start_ns, end_ns), rank = part(turns), timeline.rank
     halted_ns = rank.halts.covered_ns(start_ns, end_ns)
     if (idle := timeline.idle[turns]).any():
         # A halt between requests costs nothing, unless work was waiting for it to end. Nor does a disk.

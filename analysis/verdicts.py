@@ -34,22 +34,15 @@ class _Chain:
     members: list[_Verdict]
 
     @property
-    def start_ns(self) -> int:
-        return min(delay.start_ns for delay in self._core)
-
-    @property
-    def end_ns(self) -> int:
-        return max(delay.end_ns for delay in self._core)
-
-    @property
-    def _core(self) -> list[Delay]:
+    def window_ns(self) -> tuple[int, int]:
         """A little noise, thinly spread, must not stretch a stall over the seconds around it."""
 
         def density(delay: Delay) -> float:
             return delay.excess_ns / max(delay.end_ns - delay.start_ns, 1)
 
         lead, delays = self.lead.delay, (member.delay for member in self.members)
-        return [d for d in delays if d is lead or 4 * d.excess_ns > lead.excess_ns or 8 * density(d) > density(lead)]
+        core = [d for d in delays if d is lead or 4 * d.excess_ns > lead.excess_ns or 8 * density(d) > density(lead)]
+        return min(delay.start_ns for delay in core), max(delay.end_ns for delay in core)
 
     @property
     def excess_ns(self) -> int:
@@ -70,10 +63,7 @@ def _judge(delay: Delay, recording: Recording) -> _Verdict:
         fits = [(scene, answer) for scene in scenes if isinstance(answer := cause.judge(scene), Found)]
         if fits:
             scene, found = max(fits, key=lambda fit: (fit[0].suspect.late, fit[1].strength))
-            # Where nothing tells the ends of a transfer apart, naming one would be a guess.
-            tied = cause.name == "unknown" and sum(other.strength == found.strength for _, other in fits) > 1
-            guess = tied or not found.sure
-            return _Verdict(scene, cause, found, scene.suspect.rank if cause.has_origin and not guess else None)
+            return _Verdict(scene, cause, found, scene.suspect.rank if cause.has_origin and found.sure else None)
     raise AssertionError("the last cause fits every scene")
 
 
@@ -112,7 +102,7 @@ def _absorb_fringes(chains: list[_Chain], gap_ns: int) -> list[_Chain]:
     """A stall's ragged edges, and its echo in the others' transfers, are part of it and no stalls of their own."""
     kept: list[tuple[_Chain, int, int, int]] = []
     for chain in sorted(chains, key=lambda chain: -chain.excess_ns):
-        start_ns, end_ns, excess_ns = chain.start_ns, chain.end_ns, chain.excess_ns
+        (start_ns, end_ns), excess_ns = chain.window_ns, chain.excess_ns
         near = (entry for entry in kept if entry[1] - gap_ns <= end_ns and start_ns <= entry[2] + gap_ns)
         for larger, from_ns, to_ns, larger_ns in near:
             same_origin = chain.lead.origin in (None, larger.lead.origin)
@@ -133,7 +123,7 @@ def _absorb_fringes(chains: list[_Chain], gap_ns: int) -> list[_Chain]:
 
 
 def _stall(chain: _Chain, run: Run) -> Stall | None:
-    lead, start_ns, end_ns = chain.lead, chain.start_ns, chain.end_ns
+    lead, (start_ns, end_ns) = chain.lead, chain.window_ns
     scene, cause, delay = lead.scene, lead.cause, lead.delay
     cost = run.cost(start_ns, end_ns, lead.origin)
     hang = any(member.delay.phase is Phase.HANG for member in chain.members)

@@ -5,6 +5,7 @@ import numpy as np
 from stallscope.core.signals import Signal
 
 from ..arrays import MS, SECOND
+from ..processor import STEADY
 from ..scene import Scene
 from ..words import clock_fall, duration
 from .cause import Answer, Cause, Found
@@ -23,7 +24,7 @@ def judge(scene: Scene) -> Answer:
     # A limit that was lowered meanwhile is a decision, and no waking.
     limits = scene.node.signal(Signal.CPU_LIMIT_MAX).values()
     if not scene.processor.is_gpu and any(
-        s.during(start_ns, end_ns).min(initial=np.inf) < 0.92 * clock.usual_hz for s in limits
+        s.during(start_ns, end_ns).min(initial=np.inf) < STEADY * clock.usual_hz for s in limits
     ):
         return None
     return Found(
@@ -40,7 +41,7 @@ def _had_come_back(scene: Scene, usual_hz: float) -> bool:
     woke_ns, (start_ns, _) = scene.suspect.woke_ns, scene.window
     if woke_ns is None or woke_ns >= start_ns:
         return False
-    return any(s.during(woke_ns, start_ns).max(initial=0) > 0.92 * usual_hz for s in scene.processor.devices)
+    return any(s.during(woke_ns, start_ns).max(initial=0) > STEADY * usual_hz for s in scene.processor.devices)
 
 
 CAUSE = Cause(
