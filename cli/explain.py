@@ -1,8 +1,11 @@
+"""`stallscope explain`."""
+
 import json
 import os
 import tempfile
 import time
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import click
 
@@ -12,7 +15,8 @@ from stallscope.core.text import printable
 from .options import json_option, state_dir_option
 from .times import Moment
 
-_DEFAULT_REACH_NS = 600 * 10**9
+if TYPE_CHECKING:
+    from stallscope.analysis.explanation import Explanation
 
 
 @click.command("explain")
@@ -35,26 +39,13 @@ def command(
     Each of PATHS is a recording, an agent's state folder, or another tool's traces. With none, a recording is first
     collected from the cluster.
     """
-    # NumPy's matrix threads are of no use here, and spin as they start.
-    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
-    from stallscope.analysis import as_json as json_form
-    from stallscope.analysis.as_text import as_text
-    from stallscope.analysis.explanation import BASELINE_NS, explain
-    from stallscope.analysis.reader import ALL_TIME
-
     if since_ns and until_ns and since_ns > until_ns:
         raise InputError("--since is later than --until")
-    if not paths and since_ns is None:
-        since_ns = (until_ns or time.time_ns()) - _DEFAULT_REACH_NS
-    window_ns = since_ns or ALL_TIME[0], until_ns or ALL_TIME[1]
-    with tempfile.TemporaryDirectory(prefix="stallscope-") as scratch:
-        missed: list[str] = []
-        if not paths:
-            paths, missed = _gather(state_dir, Path(scratch), window_ns[0] - BASELINE_NS)
-        explanation = explain(paths, window_ns)
-    explanation.recording.warnings += missed
-    for warning in explanation.recording.warnings:
-        click.echo(f"warning: {printable(warning)}", err=True)
+    explanation = explain_and_warn(paths, state_dir, since_ns, until_ns, reach_s=600)
+
+    from stallscope.analysis import as_json as json_form
+    from stallscope.analysis.as_text import as_text
+
     if html:
         from stallscope.analysis.page import as_html
 
@@ -63,6 +54,27 @@ def command(
         except OSError as error:
             raise InputError(f"cannot write {html}: {error.strerror}") from error
     click.echo(json.dumps(json_form.as_json(explanation)) if as_json else as_text(explanation))
+
+
+def explain_and_warn(
+    paths: tuple[Path, ...], state_dir: Path, since_ns: int | None, until_ns: int | None = None, *, reach_s: int
+) -> "Explanation":
+    """With no `paths`, a recording is collected from the cluster: its last `reach_s`, unless `since_ns` is given."""
+    # NumPy's matrix threads are of no use here, and spin as they start.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    from stallscope.analysis.explanation import BASELINE_NS, explain
+    from stallscope.analysis.reader import ALL_TIME
+
+    with tempfile.TemporaryDirectory(prefix="stallscope-") as scratch:
+        missed: list[str] = []
+        if not paths:
+            since_ns = since_ns or (until_ns or time.time_ns()) - reach_s * 10**9
+            paths, missed = _gather(state_dir, Path(scratch), since_ns - BASELINE_NS)
+        explanation = explain(paths, (since_ns or ALL_TIME[0], until_ns or ALL_TIME[1]))
+    explanation.recording.warnings += missed
+    for warning in explanation.recording.warnings:
+        click.echo(f"warning: {printable(warning)}", err=True)
+    return explanation
 
 
 def _gather(state_dir: Path, out: Path, since_ns: int) -> tuple[tuple[Path], list[str]]:

@@ -3,15 +3,16 @@
 import json
 import sys
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import click
 
 from stallscope.core.errors import InputError
 from stallscope.core.text import printable
 
+from .explain import explain_and_warn
 from .options import json_option, state_dir_option
-from .policy_options import Held, Length, PerNode, Size
+from .policy_options import Held, Length, Size, model_size, per_node_option
 from .times import Moment
 
 if TYPE_CHECKING:
@@ -39,37 +40,42 @@ def command() -> None:
 @click.option("--model", type=Path, metavar="FILE", help="For a layer split: the model's GGUF file.")
 @click.option("--context", type=click.IntRange(1, 1 << 24), default=4096, show_default=True, help="Tokens of KV cache.")
 @click.option("--layers", type=click.IntRange(1, 1024), metavar="N", help="Instead of --model: its number of layers,")
-@click.option("--model-gib", type=Size(), metavar="GIB", help="and the memory that they all need, with their cache.")
-@click.option("--memory", type=PerNode(Size()), multiple=True, help="GiB for the model.  [default: 90% of the node's]")
-@click.option("--current-split", type=PerNode(), multiple=True, help="Each node's layers now.  [default: even]")
+@click.option(
+    "--model-gib",
+    "model_bytes",
+    type=Size(),
+    metavar="GIB",
+    help="and the memory that they all need, with their cache.",
+)
+@per_node_option("--memory", Size(), help="GiB for the model.  [default: 90% of the node's]")
+@per_node_option("--current-split", help="Each node's layers now.  [default: even]")
 @json_option
 @state_dir_option
-def show(paths: tuple[Path, ...], since_ns: int | None, as_json: bool, state_dir: Path, **sizes: Any) -> None:
+def show(
+    paths: tuple[Path, ...],
+    since_ns: int | None,
+    model: Path | None,
+    context: int,
+    layers: int | None,
+    model_bytes: float | None,
+    memory: dict[str, float],
+    current_split: dict[str, float],
+    as_json: bool,
+    state_dir: Path,
+) -> None:
     """Recommend each node's policy, with its reason, gain and cost. It changes nothing.
 
     PATHS are as for `explain`. With none, a recording is first collected from the cluster.
     """
     from stallscope.analysis.policy import Hardware, forms, make_plan
-    from stallscope.analysis.policy.model import ModelSize
 
     from .policy_nodes import describe_nodes
 
-    model, layers, model_bytes = None, sizes["layers"], sizes["model_gib"]
-    if (sizes["model"] and (layers or model_bytes)) or (model_bytes and not layers):
-        raise InputError("give either --model, or --layers with --model-gib")
-    if sizes["model"]:
-        from stallscope.analysis.policy.gguf_size import read_size
-
-        model = read_size(sizes["model"], sizes["context"])
-    elif layers:
-        model = ModelSize(layers, max(round(model_bytes / layers), 1) if model_bytes else None)
-    memory, current = (
-        {node: n for given in sizes[key] for node, n in given.items()} for key in ("memory", "current_split")
-    )
+    size = model_size(model, context, layers, model_bytes)
     explanation = _explain(paths, since_ns, state_dir)
     reports = describe_nodes(state_dir, explanation.recording.nodes)
     installed = {name: report.memory_bytes for name, report in reports.items()}
-    plan = make_plan(explanation, Hardware(model, memory, installed, current))
+    plan = make_plan(explanation, Hardware(size, memory, installed, current_split))
     click.echo(json.dumps(forms.as_json(plan, reports)) if as_json else forms.as_text(plan, reports))
 
 
@@ -130,23 +136,9 @@ def release(nodes: tuple[str, ...], key_file: Path | None, as_json: bool, state_
 
 
 def _explain(paths: tuple[Path, ...], since_ns: int | None, state_dir: Path) -> "Explanation":
-    import tempfile
-    import time
-
-    from stallscope.analysis.explanation import BASELINE_NS, explain
-    from stallscope.analysis.reader import ALL_TIME
-
-    from .explain import _gather
-
-    with tempfile.TemporaryDirectory(prefix="stallscope-") as scratch:
-        missed: list[str] = []
-        if not paths:
-            since_ns = since_ns or time.time_ns() - 3600 * 10**9
-            paths, missed = _gather(state_dir, Path(scratch), since_ns - BASELINE_NS)
-        explanation = explain(paths, (since_ns or ALL_TIME[0], ALL_TIME[1]))
-    no_job = [] if explanation.runs else ["no job was recorded, so there is no evidence; see `run` and `attach`"]
-    for warning in explanation.recording.warnings + missed + no_job:
-        click.echo(f"warning: {printable(warning)}", err=True)
+    explanation = explain_and_warn(paths, state_dir, since_ns, reach_s=3600)
+    if not explanation.runs:
+        click.echo("warning: no job was recorded, so there is no evidence; see `run` and `attach`", err=True)
     return explanation
 
 

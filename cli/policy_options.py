@@ -2,13 +2,18 @@
 
 import re
 import time
+from collections.abc import Callable
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
+from stallscope.core.errors import InputError
+
 from .times import parse_moment_ns
 
 if TYPE_CHECKING:
+    from stallscope.analysis.policy.model import ModelSize
     from stallscope.core.control.power_messages import Change
 
 _UNITS = {"": 2**30, "g": 2**30, "gib": 2**30, "gb": 1e9, "m": 2**20, "mib": 2**20, "mb": 1e6}
@@ -41,6 +46,30 @@ class PerNode(click.ParamType[dict[str, float]]):
                 self.fail(f"{pair.strip()!r} is not a node and a number. Try attic=8,office=23.5.", param, ctx)
             amounts[node.strip()] = self._amount.convert(amount, param, ctx)
         return amounts
+
+
+def per_node_option(flag: str, amount: Size | None = None, *, help: str) -> Callable[[Any], Any]:
+    """Gives one dict, however often the flag is repeated."""
+
+    def merged(ctx: click.Context, param: click.Parameter, given: tuple[dict[str, float], ...]) -> dict[str, float]:
+        return {node: number for amounts in given for node, number in amounts.items()}
+
+    return click.option(flag, type=PerNode(amount), multiple=True, callback=merged, help=help)
+
+
+def model_size(
+    path: Path | None, context_tokens: int, layers: int | None, total_bytes: float | None
+) -> "ModelSize | None":
+    """From --model and --context, or from --layers and --model-gib."""
+    if (path and (layers or total_bytes)) or (total_bytes and not layers):
+        raise InputError("give either --model, or --layers with --model-gib")
+    if path:
+        from stallscope.analysis.policy.gguf_size import read_size
+
+        return read_size(path, context_tokens)
+    from stallscope.analysis.policy.model import ModelSize
+
+    return ModelSize(layers, max(round(total_bytes / layers), 1) if total_bytes else None) if layers else None
 
 
 class Length(click.ParamType[float]):

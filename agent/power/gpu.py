@@ -8,7 +8,7 @@ from stallscope.core.control.power_messages import Change, Operation
 
 from ..probes.cpus import numbered
 from ..probes.files import Files
-from ..probes.nvidia_gpu import _find_gates
+from ..probes.nvidia_gpu import nvidia_folders
 from ..probes.runtime_power import is_awake
 from .knob import FileKnob, Knob
 
@@ -106,7 +106,7 @@ def gpu_knobs(files: Files) -> dict[str, Knob]:
         for number, card in numbered(files.find("class/drm/card[0-9]*")).items()
         if files.find("device/power_dpm_force_performance_level", card)
     }
-    return knobs | {f"gpu{n}": _NvidiaLock(files, n, gate.folder or "") for n, gate in enumerate(_find_gates(files))}
+    return knobs | {f"gpu{n}": _NvidiaLock(files, n, folder) for n, folder in enumerate(nvidia_folders(files))}
 
 
 def gpu_memory_bytes(files: Files) -> dict[str, int]:

@@ -42,7 +42,8 @@ class NvidiaGpu(Probe):
             return
         self._installed = True
         # NVML reaches the real GPUs whatever stands in for /sys, and those must not be woken either.
-        self._gates = _find_gates(self.files) or _find_gates(Files(Path("/sys"))) or [GpuGate(self.files, None)]
+        files = self.files if nvidia_folders(self.files) else Files(Path("/sys"))
+        self._gates = [GpuGate(files, folder) for folder in nvidia_folders(files)] or [GpuGate(self.files, None)]
 
     def read(self, depth: Depth) -> Values:
         allowed = [gate.may_poll(self.machine.is_active()) for gate in self._gates]
@@ -89,9 +90,10 @@ class NvidiaGpu(Probe):
         return values
 
 
-def _find_gates(files: Files) -> list[GpuGate]:
+def nvidia_folders(files: Files) -> list[str]:
+    """The PCI devices that NVML drives, in the order in which it counts them."""
     return [
-        GpuGate(files, folder)
+        folder
         for folder in files.find("bus/pci/devices/*")
         if files.number(f"{folder}/vendor", base=16) == _NVIDIA
         and int(files.number(f"{folder}/class", base=16) or 0) >> 16 == _DISPLAY_CLASS
