@@ -68,6 +68,7 @@ class Keeper:
 
     def _start(self, command: str) -> subprocess.Popen[bytes]:
         with self._log.open("ab") as log:
+            # As the file's own UTF-8, which the locale may have no way to spell.
             return subprocess.Popen(
-                command, shell=True, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
+                command.encode(), shell=True, stdin=subprocess.DEVNULL, stdout=log, stderr=log, start_new_session=True
             )

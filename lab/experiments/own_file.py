@@ -1,22 +1,23 @@
 """The TOML file that describes an experiment on the user's own servers."""
 
-import difflib
 import os
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 
 from stallscope.cli.probe import API_KEY_VARIABLE
 from stallscope.cli.probe_client import Client
-from stallscope.core.config import read_toml
 from stallscope.core.errors import InputError
+from stallscope.core.toml_files import convert, read_toml, respelled
 
-from .trials import CHANGES, MAX_TRIALS, PARALLELISMS, TRANSITIONS
+from .trials import CHANGES, MAX_TRIALS, Parallelism, Transition
 
-OWN_CHANGES = ("cpu-clock", "gpu-clock", "wifi", "eee", "renegotiation", "sleep", "network-cut")
+OwnChange = Literal["cpu-clock", "gpu-clock", "wifi", "eee", "renegotiation", "sleep", "network-cut"]
+OWN_CHANGES: tuple[OwnChange, ...] = get_args(OwnChange)
+_EXAMPLE = 'url = "http://127.0.0.1:8080"'
 _Text = Annotated[str, msgspec.Meta(pattern=r"\A[^\0]*\Z")]
 
 
@@ -24,10 +25,10 @@ class Wanted(msgspec.Struct, frozen=True, kw_only=True):
     url: _Text
     model: _Text | None = None
     max_tokens: Annotated[int, msgspec.Meta(ge=8, le=100_000)] = 128
-    parallelism: str | None = None  # a label for the report
+    parallelism: Parallelism | None = None  # a label for the report
     nodes: tuple[str, ...] = ()
-    transitions: tuple[str, ...] = ()
-    changes: tuple[str, ...] = ()  # narrows the transitions to some of the ways of making them
+    transitions: tuple[Transition, ...] = ()
+    changes: tuple[OwnChange, ...] = ()  # narrows the transitions to some of the ways of making them
     trials: Annotated[int, msgspec.Meta(ge=1, le=MAX_TRIALS)] = 6
     seconds: Annotated[float, msgspec.Meta(ge=0.2, le=120)] = 5.0
     clock: Annotated[float, msgspec.Meta(gt=0, lt=1)] | None = None  # a share of the highest; else the lowest
@@ -37,63 +38,41 @@ class Wanted(msgspec.Struct, frozen=True, kw_only=True):
     restart: _Text = ""  # a shell command
 
 
-_CHOICES: dict[str, Sequence[str]] = {
-    "transitions": TRANSITIONS,
-    "changes": OWN_CHANGES,
-    "parallelism": PARALLELISMS,
-}
-
-
 def read_file(path: Path, transitions: Sequence[str] = (), trials: int | None = None) -> Wanted:
     """`transitions` and `trials`, if given, win over the file's."""
-    keys = read_toml(path, 'url = "http://127.0.0.1:8080"')
+    keys = read_toml(path, _EXAMPLE)
     try:
-        wanted = msgspec.convert(_respelled(keys), Wanted, strict=False)
-        Client(wanted.url, os.environ.get(API_KEY_VARIABLE), wanted.model, wanted.max_tokens)
-    except (InputError, msgspec.ValidationError) as error:
-        raise InputError(f"{path}: " + re.sub(r"(.*) - at `\$\.(.*)`", r"\2: \1", str(error))) from error
-    if wanted.patience_seconds <= wanted.baseline_seconds:
-        raise InputError(f"{path}: patience_seconds must be more than baseline_seconds")
+        wanted = convert(_tidied(respelled(keys, Wanted, "")), Wanted, "")
+        _check(wanted)
+    except InputError as error:
+        raise InputError(f"{path}: {error}") from error
     implied = [CHANGES[change].transition for change in wanted.changes]
-    if stray := [
-        change for change in wanted.changes if CHANGES[change].transition not in (wanted.transitions or implied)
-    ]:
-        raise InputError(f"{path}: changes has {stray[0]}, but transitions lacks {CHANGES[stray[0]].transition}")
     chosen = tuple(dict.fromkeys(transitions or wanted.transitions or implied))
     return msgspec.structs.replace(wanted, transitions=chosen, trials=trials or wanted.trials)
 
 
-def _respelled(typed: dict[str, Any]) -> dict[str, Any]:
-    """Letter case does not count in keys and choices, a dash is as good as an underscore, and one item as a list."""
-    keys: dict[str, Any] = {}
-    for spelling, value in typed.items():
-        if isinstance(value, dict):
-            raise InputError(f"[{spelling}] is not needed: the keys stand at the top of the file, under no heading")
-        key = _choose(spelling, Wanted.__struct_fields__, "the key")
-        if key in keys:
-            raise InputError(f"{key} is there twice")
-        many = key in ("nodes", "transitions", "changes")
-        items = value if many and isinstance(value, list) else [value]
-        if not items:
+def _tidied(keys: dict[str, Any]) -> dict[str, Any]:
+    if "url" not in keys:
+        raise InputError(f"it needs the engine's address, such as {_EXAMPLE}")
+    for key, value in keys.items():
+        if value == []:
             raise InputError(f"{key} is empty; leave it out to mean all that are possible")
         # A restart command must not turn out to be broken only once the engine is down.
         if isinstance(value, str) and (space := re.search(r"[^\S \t\r\n]", value.strip())):
             raise InputError(f"{key} holds {space[0]!a}, which only looks like a space; type a plain one")
-        items = [item.strip() if isinstance(item, str) else item for item in items]
-        items = [_choose(str(item), _CHOICES[key], f"in {key},") for item in items] if key in _CHOICES else items
-        keys[key] = items if many else items[0]
-    if "url" not in keys:
-        raise InputError('it needs the engine\'s address, such as url = "http://127.0.0.1:8080"')
-    return keys
+    return {key: _stripped(value) for key, value in keys.items()}
 
 
-def _choose(spelling: str, choices: Collection[str], what: str) -> str:
-    def plain(text: str) -> str:
-        return re.sub(r"[-_ ]", "", text.lower())
+def _stripped(value: object) -> object:
+    if isinstance(value, list):
+        return list(map(_stripped, value))
+    return value.strip() if isinstance(value, str) else value
 
-    by_plain = {plain(choice): choice for choice in choices}
-    if choice := by_plain.get(plain(spelling)):
-        return choice
-    close = difflib.get_close_matches(plain(spelling), by_plain, n=1)
-    hint = f"did you mean {by_plain[close[0]]!r}?" if close else f"it is one of {', '.join(choices)}"
-    raise InputError(f"{what} {spelling!r} is unknown; {hint}")
+
+def _check(wanted: Wanted) -> None:
+    Client(wanted.url, os.environ.get(API_KEY_VARIABLE), wanted.model, wanted.max_tokens)
+    if wanted.patience_seconds <= wanted.baseline_seconds:
+        raise InputError("patience_seconds must be more than baseline_seconds")
+    for change in wanted.changes if wanted.transitions else ():
+        if (transition := CHANGES[change].transition) not in wanted.transitions:
+            raise InputError(f"changes has {change}, but transitions lacks {transition}")

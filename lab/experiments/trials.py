@@ -7,7 +7,8 @@ from typing import Literal, NamedTuple, get_args
 
 import msgspec
 
-TRANSITIONS = ("frequency", "link-power-save", "suspend", "node-loss")
+Transition = Literal["frequency", "link-power-save", "suspend", "node-loss"]
+TRANSITIONS: tuple[Transition, ...] = get_args(Transition)
 Parallelism = Literal["tensor", "pipeline"]
 PARALLELISMS: tuple[Parallelism, ...] = get_args(Parallelism)
 SHAM = "sham"
