@@ -47,6 +47,9 @@ class Type(enum.IntEnum):
 
     GC_BEGIN = 16  # `seq` is the generation
     GC_END = 17  # `size` is the number of objects collected
+    LOAD_BEGIN = 18  # the thread asks a DataLoader for a batch, or starts its workers
+    LOAD_END = 19
+    EXIT = 20  # the interpreter begins to shut down; `note` is a label with the class of an uncaught exception
 
     REQUEST_BEGIN = 32  # `size` is the prompt's tokens, or NOT_KNOWN; `seq` numbers the request within the job
     TOKEN = 33  # `size` is the number of tokens that came out
