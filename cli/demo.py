@@ -1,7 +1,11 @@
+"""`stallscope demo`."""
+
 import sys
 from pathlib import Path
 
 import click
+
+from .extras import require_extra
 
 
 @click.command("demo")
@@ -19,6 +23,7 @@ def command(out: Path, tiny: bool) -> None:
     A real language model is split over the nodes. One clocks down, one sleeps, and one collects garbage. Exits with 1
     unless the explanation, which sees only the recording, names all three.
     """
+    require_extra("lab", "demo")  # only the ranks' processes would find out
     from stallscope.lab.demo import run_demo
     from stallscope.lab.errors import LabError
 

@@ -48,16 +48,14 @@ class _LazyGroup(click.Group):
     def invoke(self, ctx: click.Context) -> object:
         try:
             return super().invoke(ctx)
-        except ModuleNotFoundError as error:
-            # Commands import what is heavy inside their function, so their name is known by now.
-            _, extra = COMMANDS.get(ctx.invoked_subcommand or "", ("", None))
-            if extra is None:
-                raise
-            if error.name == "torch" and extra == "analysis":
-                extra = "lab"
-            raise InputError(
-                f"{ctx.invoked_subcommand} needs {error.name}. In stallscope's checkout, run: pip install '.[{extra}]'"
-            ) from error
+        except ModuleNotFoundError:
+            from .extras import require_extra
+
+            # Checked only now, so that what a command can do without its extra still works. Commands import what is
+            # heavy inside their function, so their name is known by now.
+            if (name := ctx.invoked_subcommand) and (extra := COMMANDS[name][1]):
+                require_extra(extra, name)
+            raise
 
 
 @click.group(cls=_LazyGroup, context_settings={"help_option_names": ["-h", "--help"]})

@@ -1,7 +1,6 @@
 """Puts stallscope's units, settings and key in their places, and has systemd run them."""
 
 import importlib.resources
-import importlib.util
 import os
 import subprocess
 import sys
@@ -18,7 +17,10 @@ from stallscope.core.config import Config, load_config, read_keys
 from stallscope.core.control.credentials import load_credentials
 from stallscope.core.control.power_messages import allowed_operations
 from stallscope.core.errors import InputError
+from stallscope.core.toml_files import plain_spelling
 from stallscope.tracer.channel import SYSTEM_STATE_DIR
+
+from .extras import require_extra
 
 AGENT_UNIT, WATCH_UNIT, POWER_UNIT = "stallscope.service", "stallscope-watch.service", "stallscope-power.service"
 _USER = "stallscope"
@@ -45,8 +47,8 @@ class Installation:
 
     def install(self, flags: dict[str, Any], *, watch: bool) -> Iterator[str]:
         """Yields what to tell the user. Everything is checked before the first file is written."""
-        if watch and not importlib.util.find_spec("numpy"):
-            raise InputError("--watch needs the analysis. In stallscope's checkout, run: pip install '.[analysis]'")
+        if watch:
+            require_extra("analysis", "service install --watch")
         key = _read_key(Path(flags["key_file"]).expanduser()) if "key_file" in flags else None
         settings, config = self._settings(flags | ({"key_file": str(_KEY)} if key else {}))
         units = [AGENT_UNIT, WATCH_UNIT] if watch or self._at(_UNITS / WATCH_UNIT).exists() else [AGENT_UNIT]
@@ -101,15 +103,15 @@ class Installation:
     def _settings(self, flags: dict[str, Any]) -> tuple[str, Config]:
         """The config file with these flags in it, and its comments kept."""
         path = self._at(_CONFIG)
-        if path.exists():
-            read_keys(path)
+        saved = read_keys(path) if path.exists() else {}
         document = tomlkit.parse(path.read_text(encoding="utf-8-sig") if path.exists() else _NEW_CONFIG)
-        document.setdefault("state_dir", SYSTEM_STATE_DIR)
-        if "key_file" in flags and "listen" not in document:
+        if "state_dir" not in saved:
+            document["state_dir"] = SYSTEM_STATE_DIR
+        if "key_file" in flags and "listen" not in saved:
             flags = {"listen": _DEFAULT_LISTEN} | flags
         for key, value in flags.items():
-            document.pop(key.replace("_", "-"), None)
-            document[key] = list(value) if isinstance(value, tuple) else value
+            spelling = next((each for each in document if plain_spelling(each) == plain_spelling(key)), key)
+            document[spelling] = list(value) if isinstance(value, tuple) else value
         config = load_config(path if path.exists() else None, flags, {"state_dir": SYSTEM_STATE_DIR})
         port = parse_address(config.listen, "--listen")[1] if config.listen else None
         for peer in config.peer:

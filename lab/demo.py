@@ -1,7 +1,6 @@
 """The main job on one machine: a model on three nodes, three faults, and their explanation."""
 
 import contextlib
-import importlib.util
 import json
 import shutil
 import subprocess
@@ -62,9 +61,6 @@ _FAULTS = (
 
 def run_demo(out: Path, tiny: bool) -> bool:
     """True if the explanation names every fault."""
-    for name in ("torch", "tokenizers", "safetensors", "pandas"):
-        if not importlib.util.find_spec(name):
-            raise ModuleNotFoundError(name=name)
     _claim(out)
     _say("Making a tiny random model" if tiny else f"Fetching {REAL_MODEL} (270 MB, the first time only)")
     try:

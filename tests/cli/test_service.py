@@ -34,15 +34,17 @@ def test_install_again_keeps_settings_and_comments_and_uninstall_keeps_the_key(r
     ).check_returncode()
     assert copy.read_bytes() == key.read_bytes()
     assert {stat.S_IMODE(path.stat().st_mode) for path in (config, copy)} == {0o600}
-    config.write_text(config.read_text() + "spool-mib = 64\n# mine\n[[attach]]\nport = 8080\n")
+    config.write_text(
+        config.read_text().replace("state_dir", "State-Dir") + "Spool-MiB = 64\n# mine\n[[attach]]\nport = 8080\n"
+    )
     stallscope("service", "install", "--root", root, "--spool-mib", 128, "--node", 'at"tic').check_returncode()
     assert "# mine" in config.read_text()
     assert tomllib.loads(config.read_text()) == {
-        "state_dir": "/var/lib/stallscope",
+        "State-Dir": "/var/lib/stallscope",
         "listen": ":7471",
         "peer": ["office"],
         "key_file": "/etc/stallscope/cluster.key",
-        "spool_mib": 128,
+        "Spool-MiB": 128,
         "node": 'at"tic',
         "attach": [{"port": 8080}],
     }
