@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import gc
 import itertools
@@ -14,7 +15,7 @@ from time import CLOCK_BOOTTIME, clock_gettime_ns, pthread_getcpuclockid, thread
 from typing import Any
 
 from .channel import default_state_dir
-from .events import CPU_ERROR_NS, EVENT, NOT_KNOWN
+from .events import CPU_ERROR_NS, EVENT, NOT_KNOWN, Type
 from .garbage import collection_callbacks
 from .link import Link
 from .ring import RingWriter
@@ -119,6 +120,7 @@ class Recorder:
                 self._use(ring)
                 self._gc_callbacks = collection_callbacks(ring, self.ids)
                 gc.callbacks.extend(self._gc_callbacks)
+                atexit.register(self._note_exit)
                 self._link = Link(os.path.abspath(state_dir or default_state_dir()), how, ring.fd)
 
     def write(self, kind: int, of: Subject) -> None:
@@ -158,7 +160,14 @@ class Recorder:
             self._limits.add(text)
             self.ring.add_note(note="limit", text=text[:MAX_TEXT])
 
+    def _note_exit(self) -> None:
+        """With torch loaded, a process takes a second or more to go. By then its peers have failed, or gone too."""
+        error = getattr(sys, "last_value", None)  # set by the interpreter as it prints the traceback
+        label = 0 if error is None else self.label(type(error).__name__)
+        self.write(Type.EXIT, Subject(next(self.ids), NOT_KNOWN, note=label))
+
     def _leave_to_parent(self) -> None:
+        atexit.unregister(self._note_exit)
         gc.callbacks[:] = [callback for callback in gc.callbacks if callback not in self._gc_callbacks]
         if self._link:
             self._link.close_in_child()

@@ -16,6 +16,7 @@ _WATCHED = (
     "torch.distributed.distributed_c10d",
     "torch.distributed.pipelining.stage",
     "torch.nn.parallel.distributed",
+    "torch.utils.data.dataloader",
     "torch._dynamo.trace_rules",
 )
 

@@ -12,6 +12,7 @@ from ..launch import TRACER_FOLDER
 from ..recorder import process_recorder
 from .ddp import DdpHooks
 from .functional import hook_functional
+from .loaders import hook_loaders
 from .operations import Operations
 from .patching import Kernels, wrap
 from .pipelining import hook_pipelining
@@ -38,6 +39,8 @@ class Hooks:
             self._install("pipeline stages", hook_pipelining, module)
         elif module.__name__.endswith(".parallel.distributed"):
             self._install("DistributedDataParallel", self._await_ddp, module)
+        elif module.__name__.endswith(".dataloader"):
+            self._install("data loaders", hook_loaders, module, self._recorder)
         else:
             self._install("torch.compile", _hide_from_compiler, module)
 
