@@ -6,7 +6,7 @@ from contextlib import suppress
 from typing import Literal
 
 from stallscope.core.notes import GroupNote, LimitNote, Note, ProcessNote, decode_notes
-from stallscope.core.records import KEYFRAME_NS, PROCESS, Incident
+from stallscope.core.records import KEYFRAME_NS, PROCESS
 from stallscope.tracer.events import EVENT, EVENT_FIELDS, NOT_KNOWN, Type
 from stallscope.tracer.ring import RingReader
 
@@ -94,10 +94,12 @@ class Followed:
         if lost:
             self.lost += lost
             self._open_operations = self._open_marks = 0
-            self._node.spool.add_incident(Incident.DROPPED, self.source, lost)
+            self._node.spool.losses.add(self.source, lost)
             self._node.fault(f"events of process {self.pid} were lost: its ring overflowed, or is corrupt")
         if packed:
             self._take_events(packed, boot_ns)
+        if packed or lost:
+            self._node.spool.when_accounted_for(self.source, self._ring.receipt())
 
     def sample(self, boot_ns: int, *, fast: bool) -> bool:
         """Record the process's state, and say whether it is still there."""
@@ -165,7 +167,7 @@ class Followed:
         self._node.spool.add_notes(self.source, notes)
         self.ranked = self.ranked or any(isinstance(note, GroupNote) for note in notes)
         if (refused := lines.count(b"\n") - len(notes)) > 0:
-            self._node.spool.add_incident(Incident.DROPPED, "notes", refused)
+            self._node.spool.losses.add("notes", refused)
             self._node.fault(f"process {self.pid} wrote notes that are malformed, or more than 1 MiB of them")
 
 

@@ -4,8 +4,8 @@ import logging
 import os
 import struct
 import threading
-from collections import Counter, defaultdict, deque
-from collections.abc import Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from stallscope.core.config import Config
@@ -15,6 +15,7 @@ from stallscope.core.records import EVENT, INCIDENT, Incident, Layout, Tier
 
 from .clock import Clock
 from .spool_files import TierFiles
+from .spool_losses import Losses
 
 MAX_WAITING_EVENT_BYTES = 16 << 20
 MAX_WAITING_ROWS = 50_000
@@ -38,7 +39,7 @@ class Spool:
             raise InputError(f"cannot keep the spool in {self.folder}: {error.strerror}") from error
         if not os.access(self.folder, os.W_OK):
             raise InputError(f"cannot keep the spool in {self.folder}: this user may not write there")
-        self.dropped: Counter[str] = Counter()
+        self.losses = Losses(config.state_dir / "dropped", clock)
         self._clock = clock
         self._error: str | None = None
         self._failures = 0
@@ -47,9 +48,8 @@ class Spool:
         self._event_bytes = 0
         self._note_changes: deque[tuple[str, list[Note] | None]] = deque()
         self._notes: dict[str, list[Note]] = {}
-        self._unreported: Counter[str] = Counter()
-        self._losing_since_boot_ns = 0
-        self._counting = threading.RLock()  # guards the events and the counts of what was lost
+        self._receipts: dict[str, Callable[[], None]] = {}
+        self._adding = threading.Lock()  # guards the events and the receipts
         self._flushing = threading.Lock()
 
     def add(self, layout: Layout, *fields: Any) -> None:
@@ -57,7 +57,7 @@ class Spool:
         if len(self._rows) < MAX_WAITING_ROWS:
             self._rows.append((layout, fields))
         else:
-            self._lose(layout.name, 1)
+            self.losses.add(layout.name, 1)
 
     def add_incident(
         self,
@@ -73,12 +73,17 @@ class Spool:
         self.add(INCIDENT, boot_ns, boot_ns if end_boot_ns is None else end_boot_ns, kind.value, subject, value)
 
     def add_events(self, source: str, packed: bytes, first_boot_ns: int, last_boot_ns: int) -> None:
-        with self._counting:
+        with self._adding:
             if self._event_bytes + len(packed) <= MAX_WAITING_EVENT_BYTES:
                 self._events.append((source, packed, first_boot_ns, last_boot_ns))
                 self._event_bytes += len(packed)
             else:
-                self._lose(source, len(packed) // EVENT.struct.size)
+                self.losses.add(source, len(packed) // EVENT.struct.size)
+
+    def when_accounted_for(self, source: str, receipt: Callable[[], None]) -> None:
+        """Call it once the source's events so far are on disk, themselves or in the count of the dropped."""
+        with self._adding:
+            self._receipts[source] = receipt
 
     def add_notes(self, source: str, notes: list[Note]) -> None:
         """They are repeated in each new segment, until the source is forgotten."""
@@ -92,13 +97,17 @@ class Spool:
         with self._flushing:
             # Taken first, so that no source is forgotten while some of its records are still to come.
             note_changes = _take(self._note_changes)
-            with self._counting:
+            with self._adding:
                 events, self._events, self._event_bytes = self._events, [], 0
+                receipts, self._receipts = self._receipts, {}
             rows: dict[Tier, _Rows] = {tier: defaultdict(list) for tier in Tier}
             for layout, fields in _take(self._rows):
                 rows[layout.tier][layout].append(fields)
             failures = self._failures
             self._flush_job_tier(rows[Tier.JOB], events, note_changes)
+            self.losses.save()
+            for receipt in receipts.values():
+                receipt()
             self._flush_host_tier(rows[Tier.HOST])
             if sync:
                 self._sync()
@@ -113,17 +122,15 @@ class Spool:
         return self._tiers[tier].names()
 
     def status(self) -> dict[str, Any]:
-        with self._counting:
-            dropped = dict(self.dropped)
         tiers = {tier.value: files.status() for tier, files in self._tiers.items()}
-        return {"spool": tiers | {"dropped": dropped}, "problems": list(filter(None, [self._error]))}
+        return {"spool": tiers | {"dropped": self.losses.of_this_run()}, "problems": list(filter(None, [self._error]))}
 
     def close(self) -> None:
         self.flush(sync=True)
         for files in self._tiers.values():
             files.close()
-        if self._unreported:
-            _log.warning("%d records were lost, and the spool could not be told", self._unreported.total())
+        if lost := sum(count for *_, count in self.losses.reports()):
+            _log.warning("%d records were lost, and the spool could not be told yet", lost)
 
     def _flush_job_tier(
         self, rows: _Rows, events: list[_Events], note_changes: list[tuple[str, list[Note] | None]]
@@ -142,19 +149,16 @@ class Spool:
             except (OSError, UnicodeError) as error:
                 self._failed(Tier.JOB, error, rows)
                 for source, packed, _, _ in events:
-                    self._lose(source, len(packed) // EVENT.struct.size)
+                    self.losses.add(source, len(packed) // EVENT.struct.size)
         # The last change counts: a process that was let go may be followed again at once.
         for source, change in dict(note_changes).items():
             if change is None:
                 self._notes.pop(source, None)
 
     def _flush_host_tier(self, rows: _Rows) -> None:
-        if not (rows or self._unreported):
+        reports = self.losses.reports()
+        if not (rows or reports):
             return
-        with self._counting:
-            losses = self._unreported.copy()
-        during = self._losing_since_boot_ns, self._clock.boot_ns()
-        reports = [(*during, Incident.DROPPED.value, subject, count) for subject, count in losses.items()]
         files = self._tiers[Tier.HOST]
         try:
             files.begin_if_due()
@@ -165,8 +169,8 @@ class Spool:
         except (OSError, UnicodeError) as error:
             self._failed(Tier.HOST, error, rows)
         else:
-            with self._counting:
-                self._unreported -= losses
+            self.losses.reported(reports)
+        self.losses.save()
 
     def _encode(self, files: TierFiles, rows: _Rows) -> list[bytes]:
         blocks = []
@@ -179,7 +183,7 @@ class Spool:
                     try:
                         blocks.append(files.encoder.rows(layout, [record]))
                     except struct.error:
-                        self._lose(layout.name, 1)
+                        self.losses.add(layout.name, 1)
         return blocks
 
     def _sync(self) -> None:
@@ -198,14 +202,7 @@ class Spool:
         self._error = sentence
         self._failures += 1
         for layout, records in rows.items():
-            self._lose(layout.name, len(records))
-
-    def _lose(self, subject: str, count: int) -> None:
-        with self._counting:
-            if not self._unreported:
-                self._losing_since_boot_ns = self._clock.boot_ns()
-            self.dropped[subject] += count
-            self._unreported[subject] += count
+            self.losses.add(layout.name, len(records))
 
 
 def _take(queue: deque[Any]) -> list[Any]:

@@ -9,12 +9,14 @@ from __future__ import annotations
 import bisect
 import contextlib
 import fcntl
+import functools
 import itertools
 import json
 import mmap
 import os
 import struct
 import threading
+from collections.abc import Callable
 from typing import Any
 
 from .events import EVENT
@@ -25,8 +27,8 @@ NOTES_BYTES = 4 << 20  # takes memory only where it is written
 
 _MAGIC = b"STALLRG1"
 _HEADER = struct.Struct("<8sQ")  # magic, slots
-_CURSOR = struct.Struct("<Q")  # follows the header: how far the agent has read, for the agent that comes after it
-_EVENTS_AT = mmap.PAGESIZE
+_CURSOR = struct.Struct("<Q")  # follows the header: how far the agent has stored, for the agent that comes after it
+EVENTS_AT = mmap.PAGESIZE
 _MIN_SLOTS = 64
 _WORDS = EVENT.size // 4
 
@@ -47,11 +49,11 @@ class RingWriter:
             raise OSError(ctypes.get_errno(), "memfd_create failed")
         ring_bytes = slots * EVENT.size
         try:
-            os.ftruncate(self.fd, _EVENTS_AT + ring_bytes + NOTES_BYTES)
+            os.ftruncate(self.fd, EVENTS_AT + ring_bytes + NOTES_BYTES)
             fcntl.fcntl(self.fd, _F_ADD_SEALS, _SEAL_SIZE)
             os.pwrite(self.fd, _HEADER.pack(_MAGIC, slots), 0)
             # All pages at once, which is far cheaper than a fault in every fortieth operation of the first lap.
-            self.events = mmap.mmap(self.fd, ring_bytes, mmap.MAP_SHARED | mmap.MAP_POPULATE, offset=_EVENTS_AT)
+            self.events = mmap.mmap(self.fd, ring_bytes, mmap.MAP_SHARED | mmap.MAP_POPULATE, offset=EVENTS_AT)
         except OSError:
             os.close(self.fd)
             raise
@@ -59,7 +61,7 @@ class RingWriter:
         laps = map(itertools.repeat, itertools.count(1), itertools.repeat(slots))
         offsets = itertools.repeat(range(0, ring_bytes, EVENT.size))
         self.slots = zip(itertools.chain.from_iterable(laps), itertools.chain.from_iterable(offsets), strict=False)
-        self._notes_at = _EVENTS_AT + ring_bytes
+        self._notes_at = EVENTS_AT + ring_bytes
         self._notes_end = self._notes_at + NOTES_BYTES
         self._notes_lock = threading.RLock()
 
@@ -89,7 +91,7 @@ class RingReader:
             raise ValueError("the ring's size is not sealed")
         if magic != _MAGIC:
             raise ValueError("not a ring of this version of stallscope")
-        self._notes_at: int = _EVENTS_AT + self._slots * EVENT.size
+        self._notes_at: int = EVENTS_AT + self._slots * EVENT.size
         self._notes_end = self._notes_at + NOTES_BYTES
         if not _MIN_SLOTS <= self._slots <= SLOTS or os.fstat(fd).st_size != self._notes_end:
             raise ValueError("the ring's header does not match its size")
@@ -97,14 +99,12 @@ class RingReader:
             raise ValueError("the ring's cursor is out of range")
         self._fd = os.dup(fd)
         self._saved_cursor = self._cursor
+        self._saving = threading.Lock()
+        self._closed = False
         self._hole: int | None = None
 
     def drain(self) -> tuple[bytes, int]:
-        """The events finished since the last call, at most a ring's worth, and how many were lost before them.
-
-        They count as stored at the next call, or at `close`. So the successor of a killed agent repeats one batch.
-        """
-        self._save_cursor()
+        """The events finished since the last call, at most a ring's worth, and how many were lost before them."""
         batches = []
         lost, room, window = 0, self._slots, _MIN_SLOTS
         while room > 0:
@@ -127,6 +127,10 @@ class RingReader:
                 break
         return b"".join(batches), lost
 
+    def receipt(self) -> Callable[[], None]:
+        """For any thread to call once all that has been drained so far is stored. A later reader begins there."""
+        return functools.partial(self._save_cursor, self._cursor)
+
     def new_notes(self) -> bytes:
         """The whole lines of JSON that this reader has not returned yet."""
         if os.pread(self._fd, 1, self._notes_at) in (b"", b"\0"):
@@ -142,11 +146,14 @@ class RingReader:
         return lines
 
     def close(self) -> None:
-        self._save_cursor()
-        os.close(self._fd)
+        """A later reader begins after all that has been drained."""
+        self._save_cursor(self._cursor)
+        with self._saving:
+            self._closed = True
+            os.close(self._fd)
 
     def _read(self, slot: int, count: int) -> bytes:
-        return os.pread(self._fd, min(count, self._slots - slot) * EVENT.size, _EVENTS_AT + slot * EVENT.size)
+        return os.pread(self._fd, min(count, self._slots - slot) * EVENT.size, EVENTS_AT + slot * EVENT.size)
 
     def _laps(self, slot: int, count: int) -> list[int]:
         return memoryview(self._read(slot, count)).cast("I")[_WORDS - 1 :: _WORDS].tolist()
@@ -167,11 +174,11 @@ class RingReader:
         seen_before, self._hole = self._hole == self._cursor, self._cursor
         return int(seen_before)
 
-    def _save_cursor(self) -> None:
-        if self._cursor != self._saved_cursor:
-            self._saved_cursor = self._cursor
-            with contextlib.suppress(OSError):  # the job may have handed over a read-only descriptor
-                os.pwrite(self._fd, _CURSOR.pack(self._cursor), _HEADER.size)
+    def _save_cursor(self, cursor: int) -> None:
+        with self._saving, contextlib.suppress(OSError):  # the job may have handed over a read-only descriptor
+            if not self._closed and cursor != self._saved_cursor:
+                self._saved_cursor = cursor
+                os.pwrite(self._fd, _CURSOR.pack(cursor), _HEADER.size)
 
 
 def _run_length(laps: list[int], lap: int) -> int:

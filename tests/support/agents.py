@@ -22,7 +22,8 @@ def free_port():
             return tcp.getsockname()[1]
 
 
-def _blocks(path, kind):
+def read_blocks(path, kind):
+    """Each block of one kind under a folder, with its segment's names."""
     for segment in segments.find_segments(Path(path)):
         names = {}
         for block in segments.scan(segment.read_bytes()):
@@ -37,7 +38,7 @@ def read_rows(path, layout):
     fields = [name for name, _ in layout.fields]
     return [
         dict(zip(fields, row, strict=True)) | ({"source": names[block.source]} if layout is EVENT else {})
-        for block, names in _blocks(path, layout.kind)
+        for block, names in read_blocks(path, layout.kind)
         for row in segments.decode_rows(layout, block, names)
     ]
 
@@ -46,7 +47,7 @@ def read_notes(path):
     """Pairs of a source and one of its notes."""
     return [
         (names[block.source], note)
-        for block, names in _blocks(path, segments.NOTES)
+        for block, names in read_blocks(path, segments.NOTES)
         for note in decode_notes(block.payload())
     ]
 

@@ -53,13 +53,18 @@ def test_a_later_reader_goes_on_where_the_last_one_closed_and_reads_all_notes():
     assert second.new_notes().count(b"\n") == 2
 
 
-def test_the_batch_that_a_killed_reader_held_is_read_again():
+def test_the_successor_of_a_killed_reader_begins_after_what_was_stored():
     ring = RingWriter(SLOTS)
-    killed = RingReader(ring.fd)
-    for numbers in ([0, 1], [2, 3]):
+    killed, receipts = RingReader(ring.fd), []
+    for numbers in ([0, 1], [2], [3], [4]):
         write(ring, numbers)
         drain(killed)
-    assert drain(RingReader(ring.fd)) == ([2, 3], 0)
+        receipts.append(killed.receipt())
+    receipts[1]()
+    assert drain(RingReader(ring.fd)) == ([3, 4], 0)
+    killed.close()
+    receipts[2]()
+    assert drain(RingReader(ring.fd)) == ([], 0)
 
 
 @pytest.mark.parametrize("before", [3, SLOTS - 1])
