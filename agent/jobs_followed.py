@@ -37,9 +37,9 @@ def _meaning(kind: int) -> int:
         return ord("(")
     if kind in (Type.DONE, Type.FAILED, Type.TIMED_OUT):
         return ord(")")
-    if kind in (Type.REQUEST_BEGIN, Type.STEP_BEGIN, Type.STAGE_BEGIN):
+    if kind in (Type.REQUEST_BEGIN, Type.STEP_BEGIN, Type.STAGE_BEGIN, Type.LOAD_BEGIN):
         return ord("[")
-    if kind in (Type.REQUEST_END, Type.STEP_END, Type.STAGE_END):
+    if kind in (Type.REQUEST_END, Type.STEP_END, Type.STAGE_END, Type.LOAD_END):
         return ord("]")
     return ord("g" if kind in (Type.GC_BEGIN, Type.GC_END) else ".")
 

@@ -16,13 +16,14 @@ _MAX_PENDING = 4096
 _MAX_KINDS = 1024
 
 # Each of these has a beginning and an end that share an id. The values keep their keys and span ids apart.
-_OPERATION, _DEVICE, _GC, _STAGE = 0, 1 << 32, 2 << 32, 3 << 32
-_UNFINISHED = 4 << 32
-_BEGINNINGS = {Type.DEVICE_BEGIN: _DEVICE, Type.GC_BEGIN: _GC, Type.STAGE_BEGIN: _STAGE}
+_OPERATION, _DEVICE, _GC, _STAGE, _LOAD = 0, 1 << 32, 2 << 32, 3 << 32, 4 << 32
+_UNFINISHED = 8 << 32
+_BEGINNINGS = {Type.DEVICE_BEGIN: _DEVICE, Type.GC_BEGIN: _GC, Type.STAGE_BEGIN: _STAGE, Type.LOAD_BEGIN: _LOAD}
 _ENDINGS = {
     Type.DEVICE_END: _DEVICE,
     Type.GC_END: _GC,
     Type.STAGE_END: _STAGE,
+    Type.LOAD_END: _LOAD,
     Type.FAILED: _OPERATION,
     Type.TIMED_OUT: _OPERATION,
 }
@@ -31,6 +32,7 @@ _NUMBER_KEYS = {
     _DEVICE: "stallscope.sequence",
     _GC: "stallscope.gc.generation",
     _STAGE: "stallscope.micro_batch",
+    _LOAD: "stallscope.sequence",
 }
 _OP_NAMES = {op.value: op.name.lower() for op in Op if op is not Op.NONE}
 # Looking up an enum's member would take a tenth of the time that an event has.
@@ -138,7 +140,7 @@ class RankSpans:
                 else:
                     self._finish(family, begun, begun[3], unix_ns)
         else:
-            return event.type == Type.DEVICE_WAIT
+            return event.type in (Type.DEVICE_WAIT, Type.EXIT)
         return True
 
     def _finish(self, family: int, begun: _Pending, event: tuple[int, ...], end_ns: int) -> None:
@@ -229,6 +231,8 @@ class RankSpans:
         attributes = {key: self._attributes.get(key) for key in ("process.pid", "stallscope.rank")}
         if family == _GC:
             return "gc", attributes
+        if family == _LOAD:
+            return "data loader", attributes
         if family == _STAGE:
             return note.text if isinstance(note, LabelNote) else "stage", attributes | {"stallscope.stage": peer}
         if isinstance(note, GroupNote):
