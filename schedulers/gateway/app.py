@@ -1,32 +1,28 @@
 """The gateway's HTTP server."""
 
 import asyncio
-import contextlib
 import gc
 import logging
 import os
 import resource
 import signal
-from typing import Any
 
-import aiohttp
 from aiohttp import web
 from aiohttp.http import HttpProcessingError
 
 from stallscope.core.control.advice import Advisor
 from stallscope.core.errors import InputError
 
+from .catalogue import entry
 from .clock import now
 from .exchange import Exchange
 from .fleet import Fleet
-from .protocol import DEADLINE_HEADER, Failure, Question, passed_on, read_question
-from .replica import Replica
+from .protocol import DEADLINE_HEADER, Failure, Question, read_question
 from .settings import Settings, parse_seconds
 
 _PATHS = ("/v1/chat/completions", "/v1/completions", "/v1/embeddings", "/v1/responses")
 _BODIES_HELD = 16  # of the largest size; small ones share the same room
 _UPLOAD_S = 60.0
-_LISTING_TIMEOUT = aiohttp.ClientTimeout(total=3)
 _FAREWELL_S = 5.0
 _log = logging.getLogger(__name__)
 
@@ -40,7 +36,7 @@ class Front:
         try:
             if request.method == "POST" and request.path in _PATHS:
                 return await self._complete(request)
-            if request.method == "GET" and request.path == "/v1/models":
+            if request.method == "GET" and f"{request.path}/".startswith("/v1/models/"):
                 return await self._list_models(request)
             if request.method == "GET" and request.path == "/health":
                 return web.json_response(self._fleet.status())
@@ -52,8 +48,7 @@ class Front:
         deadline_s, body = self._deadline_s(request), bytearray()
         try:
             await self._receive(request, body)
-            data = bytes(body)
-            return await Exchange(self._fleet, request, data, read_question(request.path, data), deadline_s).run()
+            return await Exchange(self._fleet, request, body, read_question(request.path, body), deadline_s).run()
         finally:
             self._held_bytes -= len(body)
 
@@ -86,20 +81,20 @@ class Front:
 
     async def _list_models(self, request: web.BaseRequest) -> web.StreamResponse:
         """Those of every replica that answers. If none does, it is a request like any other, which may wake one."""
-        awake = [replica for replica in self._fleet.replicas if not replica.troubled]
-        lists = await asyncio.gather(*(self._models_of(replica, request) for replica in awake))
-        if models := {name: model for found in lists for name, model in found.items()}:
-            return web.json_response({"object": "list", "data": list(models.values())})
-        return await Exchange(self._fleet, request, b"", Question(), self._deadline_s(request)).run()
-
-    async def _models_of(self, replica: Replica, request: web.BaseRequest) -> dict[str, Any]:
-        options: dict[str, Any] = {"headers": passed_on(request.headers), "allow_redirects": False}
-        with contextlib.suppress(aiohttp.ClientError, OSError, ValueError, LookupError, TypeError):
-            async with self._fleet.session.get(f"{replica.url}/v1/models", timeout=_LISTING_TIMEOUT, **options) as got:
-                models = {model["id"]: model for model in (await got.json(content_type=None))["data"]}
-                plain = {"object": "model", "created": 0, "owned_by": "stallscope"}
-                return {name: models.get(name, {"id": name, **plain}) for name in replica.models} or models
-        return {}
+        awake = [replica.catalogue for replica in self._fleet.replicas if not replica.troubled]
+        lists = await asyncio.gather(*(each.ask(self._fleet.session, request.headers) for each in awake))
+        models = {name: model for found in lists for name, model in found.items()}
+        # What other nodes serve while they sleep can be asked for too.
+        resting = [replica.catalogue for replica in self._fleet.replicas if replica.state in ("draining", "asleep")]
+        models = models and {name: entry(name) for each in resting for name in sorted(each.names)} | models
+        wanted = request.path.removeprefix("/v1/models").removeprefix("/")
+        if not models and wanted:
+            raise Failure(503, "unavailable", "no replica shows its models just now; GET /v1/models says why", 5)
+        if not models:
+            return await Exchange(self._fleet, request, b"", Question(), self._deadline_s(request)).run()
+        if wanted and wanted not in models:
+            raise Failure(404, "model_not_found", f"no replica serves that model; they have {', '.join(models)}")
+        return web.json_response(models[wanted] if wanted else {"object": "list", "data": list(models.values())})
 
 
 def serve(settings: Settings) -> None:

@@ -35,7 +35,7 @@ class Attempt:
         self._in_tail = self._ended = self._complete = self._closed = self._broke = False
         replica.enter(question, self.began_s)
 
-    async def open(self, request: web.BaseRequest, body: bytes) -> None:
+    async def open(self, request: web.BaseRequest, body: bytes | bytearray) -> None:
         """Returns at the first token, or with the whole answer. Raises Broken."""
         if self._fleet.recording and body:
             # The number's top byte lets `explain` tell the replicas' requests apart.

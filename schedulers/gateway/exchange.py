@@ -19,7 +19,7 @@ from .protocol import Failure, Question, passed_on
 from .replica import Replica
 
 _MAX_ATTEMPTS = 4
-_WORTH_ANOTHER_REPLICA = (408, 429, 500, 502, 503, 504)
+_WORTH_ANOTHER_REPLICA = (404, 408, 429, 500, 501, 502, 503, 504)
 _LEAST_HEDGE_S, _BLIND_HEDGE_S = 0.2, 5.0
 _SILENCE_S = 600.0
 _DEAF_CLIENT_S = 60.0
@@ -28,11 +28,11 @@ _log = logging.getLogger(__name__)
 
 class Exchange:
     def __init__(
-        self, fleet: Fleet, request: web.BaseRequest, body: bytes, question: Question, deadline_s: float
+        self, fleet: Fleet, request: web.BaseRequest, body: bytes | bytearray, question: Question, deadline_s: float
     ) -> None:
         self._fleet, self._request, self._body, self._question = fleet, request, body, question
         self._deadline_s = deadline_s
-        self._replicas = fleet.serving(question)
+        self._replicas: list[Replica] = []
         self._job: Job[Ticket] | None = None  # while it waits for a slot
         self._racing: dict[Attempt, asyncio.Task[None]] = {}
         self._made = 0
@@ -43,6 +43,7 @@ class Exchange:
 
     async def run(self) -> web.StreamResponse:
         """It is cancelled when the client leaves."""
+        self._replicas = await self._fleet.serving(self._question, self._request.headers)
         self._fleet.tickets.add(self)
         try:
             self._enqueue(self._replicas)

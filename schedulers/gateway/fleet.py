@@ -5,7 +5,7 @@ import contextlib
 import logging
 import math
 from collections import deque
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from statistics import fmean
 from typing import Any, Protocol
 
@@ -18,13 +18,15 @@ from ..inference import Refused, Work
 from ..inference.core import Batch, Core, Job
 from ..inference.memory import SAVE_PERIOD_S, Memory
 from ..inference.power import PRESSURE_PERIOD_S
+from .catalogue import having
 from .clock import now
-from .protocol import Failure, Question
+from .protocol import Question
 from .replica import Replica
 from .settings import Settings
 
 _TICK_S, _IDLE_TICK_S = 0.025, 0.5
 _SPARE_AFTER_S = 2.0  # of queueing, before a sleeping replica is woken to help the others
+_LISTING_PATIENCE_S = 1.0
 _USUAL_TOKENS = 256
 _PROMPT_TOKEN_COST = 0.1  # in generated tokens
 _log = logging.getLogger(__name__)
@@ -73,17 +75,22 @@ class Fleet:
             self._memory.save(self._memory.snapshot())
             report_serving_pressure(0.0, self.settings.state_dir)
 
-    def serving(self, question: Question) -> list[Replica]:
-        if replicas := [each for each in self.replicas if not each.models or question.model in (None, *each.models)]:
-            return replicas
-        models = ", ".join(sorted({model for replica in self.replicas for model in replica.models}))
-        raise Failure(404, "model_not_found", f"no replica serves that model; they have {models}")
+    async def serving(self, question: Question, headers: Mapping[str, str]) -> list[Replica]:
+        """The replicas that have the question's model. Raises Failure."""
+        if len(self.replicas) > 1 and question.model:
+            awake = [replica.catalogue for replica in self.replicas if not replica.troubled]
+            for catalogue in awake:
+                catalogue.renew(self.session, headers)
+            if awaited := [each.asking for each in awake if each.in_doubt and each.asking]:
+                await asyncio.wait(awaited, timeout=_LISTING_PATIENCE_S)
+        chosen = having(question.model, [replica.catalogue for replica in self.replicas])
+        return [replica for replica in self.replicas if replica.catalogue in chosen]
 
     def job(self, ticket: Ticket, question: Question, deadline_s: float, replicas: list[Replica]) -> Job[Ticket]:
         """A stream's work is its prompt, and its tail the other tokens. Any other answer is all work."""
         tokens = fmean(min(length, question.max_tokens) for length in self._lengths or [_USUAL_TOKENS])
-        # Only a name from the settings, or clients could make the predictor grow.
-        model = f" of {question.model}" if any(question.model in replica.models for replica in replicas) else ""
+        # Only a name that a replica has, or clients could make the predictor grow.
+        model = f" of {question.model}" if any(question.model in each.catalogue.names for each in replicas) else ""
         kind = "prompt" if question.stream else "answer" if question.generates else "other"
         sizes = {replica.device: size(question, replica, tokens) for replica in replicas}
         tail = Work(f"tokens{model}", tokens) if question.stream else None
@@ -111,6 +118,7 @@ class Fleet:
             {
                 "url": replica.url,
                 "nodes": replica.nodes,
+                "models": sorted(replica.catalogue.names),
                 "state": replica.state,
                 "running": len(replica.device.predictor.runs),
                 "slots": replica.device.predictor.slots,

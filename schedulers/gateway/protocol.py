@@ -1,5 +1,6 @@
 """The little of OpenAI's protocol that scheduling needs. Bodies and events are passed on byte for byte."""
 
+import codecs
 import enum
 import math
 from collections.abc import Iterator, Mapping
@@ -14,6 +15,7 @@ from ..inference import Refused
 DEADLINE_HEADER = "X-Stallscope-Deadline"
 _BYTES_PER_TOKEN = 4
 _PICTURE_BYTES = 4096  # what a message with a picture counts as, however long its encoding
+_MOST_COMMAS = 1 << 16
 _NOT_PASSED_ON = frozenset(
     (
         *("connection", "keep-alive", "proxy-authorization", "proxy-connection", "te", "trailer", "upgrade", "expect"),
@@ -48,10 +50,13 @@ class Failure(Exception):
 class _Body(msgspec.Struct):
     model: str | None = None
     stream: bool | None = None
+    max_tokens: float | None = None
+    max_completion_tokens: float | None = None
+    max_output_tokens: float | None = None
+
+
+class _Chat(_Body):
     messages: list[msgspec.Raw] | None = None
-    max_tokens: int | None = None
-    max_completion_tokens: int | None = None
-    max_output_tokens: int | None = None
 
 
 class Question(NamedTuple):
@@ -63,13 +68,18 @@ class Question(NamedTuple):
     prefixes: tuple[tuple[int, int], ...] = ()  # for each message: a hash of the chat so far, and its tokens
 
 
-def read_question(path: str, data: bytes) -> Question:
+def read_question(path: str, data: bytes | bytearray) -> Question:
+    # Taking millions of messages apart would pause every stream for seconds, and only serves to find a cached chat.
+    kind = _Chat if data.count(b",") <= _MOST_COMMAS else _Body
+    text = memoryview(data)[len(codecs.BOM_UTF8) if data.startswith(codecs.BOM_UTF8) else 0 :]
     try:
-        body = msgspec.json.decode(data, type=_Body, strict=False)
-    except (ValueError, RecursionError) as error:
-        raise Failure(400, "invalid_json", f"the body is not a request in JSON: {error}") from error
+        body = msgspec.json.decode(text, type=kind, strict=False)
+    except ValueError as error:
+        raise Failure(400, "invalid_json", f"the body is not a request in JSON, in UTF-8: {error}") from error
+    except RecursionError:
+        raise Failure(400, "invalid_json", "the body's lists and objects are nested too deeply") from None
     prefixes, digest, counted, rest = [], 0, 0, len(data)
-    for message in map(bytes, body.messages or ()):
+    for message in map(bytes, body.messages or ()) if isinstance(body, _Chat) else ():
         digest = hash((digest, message))
         counted += min(len(message), _PICTURE_BYTES) if b";base64," in message else len(message)
         rest -= len(message)
@@ -77,7 +87,7 @@ def read_question(path: str, data: bytes) -> Question:
     limit = body.max_completion_tokens or body.max_output_tokens or body.max_tokens or 0
     generates = not path.endswith("/embeddings")
     tokens = max((counted + rest) // _BYTES_PER_TOKEN, 1)
-    most = min(limit, 1 << 30) if limit > 0 else math.inf
+    most = min(max(limit, 1), 1 << 30) if limit > 0 else math.inf
     return Question(body.model, generates and bool(body.stream), generates, tokens, most, tuple(prefixes[-64:]))
 
 

@@ -16,6 +16,7 @@ from stallscope.core.control.advice import Advisor, NodeAdvice, NodeState
 from ..inference import Predictor
 from ..inference.core import Device
 from ..inference.power import PowerWatch
+from .catalogue import Catalogue
 from .clock import now
 from .protocol import Question
 from .settings import MAX_SLOTS, ReplicaSettings
@@ -37,7 +38,8 @@ class _Properties(msgspec.Struct):
 
 class Replica:
     def __init__(self, settings: ReplicaSettings, number: int, advisor: Advisor, wake_timeout_s: float) -> None:
-        self.url, self.models, self.number = settings.url, settings.models, number
+        self.url, self.number = settings.url, number
+        self.catalogue = Catalogue(settings.url, settings.models)
         self.device = Device(settings.url, Predictor(settings.slots or _SLOTS_IF_UNTOLD))
         self.nodes = settings.nodes
         self._settings, self._advisor, self._wake_timeout_s = settings, advisor, wake_timeout_s
@@ -50,7 +52,7 @@ class Replica:
         self._attempts = self._streams = 0
         self._heard_s = self._checked_s = self._woken_s = self._lost_since_s = -math.inf
         self._down_since_s = self._wanted_since_s = self._owes_since_s = math.inf
-        self._hangs = self._coming = self._slots_known = self._cannot_wake = False
+        self._hangs = self._coming = self._introduced = self._cannot_wake = False
 
     @property
     def state(self) -> str:
@@ -142,10 +144,11 @@ class Replica:
     def fail(self, now_s: float, *, loading: bool = False) -> None:
         """It takes no request until a check has passed, and the next is due at once."""
         self._down_since_s, self._coming = min(self._down_since_s, now_s), self._coming or loading
-        self._checked_s, self._slots_known = -math.inf, False
+        self._checked_s = -math.inf
+        self._forget()
 
     async def close(self) -> None:
-        tasks = [task for task in (self._checking, self._waking) if task]
+        tasks = [task for task in (self._checking, self._waking, self.catalogue.asking) if task]
         for task in tasks:
             task.cancel()
         await asyncio.gather(*tasks, return_exceptions=True)
@@ -157,9 +160,10 @@ class Replica:
             # Not every engine has this page, and some want a key for it.
             if status >= 500 and status != 501:
                 self._down_since_s, self._coming = min(self._down_since_s, now()), status == 503
+                self._forget()
                 return
-            if not (self._slots_known or self._settings.slots):
-                await self._ask_for_slots(session)
+            if not self._introduced:
+                await self._introduce(session)
             if self._watch.state is not NodeState.ASLEEP:
                 self._down_since_s = math.inf
                 self._hangs = self._coming = self._cannot_wake = False
@@ -167,14 +171,25 @@ class Replica:
         except aiohttp.SocketTimeoutError:
             self._hangs = True  # or it answers nothing while it works
         except (aiohttp.ClientError, OSError):
-            self._down_since_s, self._slots_known = min(self._down_since_s, now()), False
+            self._down_since_s = min(self._down_since_s, now())
+            self._forget()
         finally:
             self._checked_s, self._checking = now(), None
 
-    async def _ask_for_slots(self, session: aiohttp.ClientSession) -> None:
+    def _forget(self) -> None:
+        """It may come back with other settings."""
+        self._introduced = False
+        self.catalogue.doubt()
+
+    async def _introduce(self, session: aiohttp.ClientSession) -> None:
+        if self.catalogue.in_doubt:
+            await self.catalogue.ask(session, {})
+        if self._settings.slots:
+            self._introduced = True
+            return
         with contextlib.suppress(aiohttp.ClientError, OSError, ValueError):
             async with session.get(f"{self.url}/props", timeout=_CHECK_TIMEOUT, allow_redirects=False) as response:
-                self._slots_known = True
+                self._introduced = True
                 slots = msgspec.json.decode(await response.read(), type=_Properties).total_slots
                 self.device.predictor.slots = min(slots, MAX_SLOTS) if slots > 0 else _SLOTS_IF_UNTOLD
 

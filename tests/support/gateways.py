@@ -67,6 +67,7 @@ class ScriptedReplica:
 
     def __init__(self, name, attempts):
         self.name, self.attempts, self.health = name, attempts, 200
+        self.model, self.key = "scripted", None
         self.gate, self.abandoned = threading.Event(), threading.Event()
         self.port = 0
         self.start()
@@ -99,7 +100,12 @@ class _Handler(http.server.BaseHTTPRequestHandler):
 
     def do_GET(self):
         replica = self.server.replica
-        self._whole(replica.health if self.path == "/health" else 200, {"data": [{"id": replica.name}]})
+        if self.path == "/health":
+            self._whole(replica.health, {})
+        elif replica.key and self.headers["Authorization"] != f"Bearer {replica.key}":
+            self._whole(401, {})
+        else:
+            self._whole(200, {"data": [{"id": replica.model}]})
 
     def do_POST(self):
         replica, begun = self.server.replica, False

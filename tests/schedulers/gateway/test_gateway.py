@@ -57,9 +57,33 @@ def test_the_official_client_works_and_its_credentials_reach_the_replica(gateway
     assert text(chat(client, [ROLE, HELLO, WORLD, "end"])) == "hello world"
     assert chat(client, [200], model="first", stream=False).choices[0].message.content == "a"
     assert [model.id for model in client.models.list()] == ["both", "first"]
+    assert client.models.retrieve("first").id == "first"
     assert [headers["Authorization"] for _, headers in gateway.attempts] == [f"Bearer {SECRET}"] * 2
     gateway.send({"model": "first", "scripts": [[200]]}).getresponse().read()
     assert not {"Authorization", "Cookie"} & set(gateway.attempts[-1][1])
+
+
+def test_a_request_goes_only_to_a_replica_that_lists_its_model(tmp_path):
+    replicas = [ScriptedReplica(name, []) for name in "ab"]
+    for replica in replicas:
+        replica.model, replica.key = f"of/{replica.name}", SECRET
+    with Gateway(tmp_path, *(flag for replica in replicas for flag in ("--replica", replica.url))) as gateway:
+        client = openai.OpenAI(base_url=gateway.url, api_key=SECRET, max_retries=0)
+
+        def answerers(model):
+            return {chat(client, [200], model=model, stream=False).choices[0].message.content for _ in range(4)}
+
+        assert (answerers("of/b"), answerers("of/a")) == ({"b"}, {"a"})
+        assert client.models.retrieve("of/b").id == "of/b"
+        with pytest.raises(openai.NotFoundError, match="they have of/a, of/b"):
+            answerers("gpt")
+        replicas[0].health, replicas[0].model = 503, "new"  # it restarts with another model
+        wait_for(lambda: gateway.states()[0] == "down")
+        replicas[0].health = 200
+        wait_for(lambda: gateway.states()[0] == "ready")
+        assert answerers("new") == {"a"}
+    for replica in replicas:
+        replica.stop()
 
 
 def test_events_pass_unchanged_however_they_are_cut(gateway):
@@ -69,7 +93,7 @@ def test_events_pass_unchanged_however_they_are_cut(gateway):
 
 
 @pytest.mark.parametrize(
-    "failure", [["drop"], [ROLE, "drop"], [ROLE], [HELLO[:20], "drop"], [500], [503], ['data: {"error": "no"}\n\n']]
+    "failure", [["drop"], [ROLE, "drop"], [ROLE], [HELLO[:20], "drop"], [501], [503], ['data: {"error": "no"}\n\n']]
 )
 def test_a_failure_before_the_first_token_is_retried(gateway, client, failure):
     assert text(chat(client, failure, [WORLD, "end"])) == "world"
@@ -147,13 +171,14 @@ def test_200_streams_stay_open_together(gateway):
         (b"{", {}, 400, "not a request in JSON"),
         (b"", {}, 400, "not a request in JSON"),
         ({"messages": 3}, {}, 400, "$.messages"),
+        (b'{"x": ' + b"[" * 100_000, {}, 400, "nested too deeply"),
         ({}, {"X_Stallscope_Deadline": "soon"}, 400, "such as 2.5"),
         ({"model": "other"}, {}, 404, "both, first"),
         ({}, {"path": "/v1/../slots"}, 404, "the gateway serves"),
         ({"prompt": "x" * (1 << 20)}, {}, 413, "larger than 1 MiB"),
         ([b" " * 600_000] * 2, {}, 413, "larger than 1 MiB"),
     ],
-    ids=range(8),
+    ids=range(9),
 )
 def test_bad_requests_are_told_why(gateway, body, options, status, words):
     response = gateway.send(body, **options).getresponse()

@@ -1,6 +1,7 @@
 import pytest
 
 from stallscope.core.errors import InputError
+from stallscope.schedulers.gateway.catalogue import Catalogue, having
 from stallscope.schedulers.gateway.protocol import Sign, read_question, signs
 from stallscope.schedulers.gateway.settings import ReplicaSettings, parse_listen, parse_replica, parse_seconds
 
@@ -57,6 +58,35 @@ def test_times_and_addresses():
 )
 def test_what_counts_as_a_token(data, expected):
     assert list(signs(f"event: x\ndata: {data}\n\n".encode())) == expected
+
+
+@pytest.mark.parametrize(
+    ("model", "lists", "expected"),
+    [
+        ("a", ["a", "b", "ab"], [0, 2]),
+        ("a", ["a", "", None], [0, 1]),
+        ("other", ["a", "a", None], [0, 1, 2]),
+        ("other", ["a", "b", None], [2]),
+        (None, ["a", "b"], [0, 1]),
+    ],
+)
+def test_who_may_get_a_model(model, lists, expected):
+    """A letter is a model. None has not been asked yet."""
+    catalogues = [Catalogue("", ()) for _ in lists]
+    for catalogue, names in zip(catalogues, lists, strict=True):
+        catalogue.names, catalogue.unlisted = frozenset(names or ()), names == ""
+    assert having(model, catalogues) == [catalogues[place] for place in expected]
+
+
+def test_a_body_as_windows_saves_it_means_the_same():
+    body = b'{"stream": true,\r\n"max_tokens": 20.0, "messages": [{"content": "Hello"}]}'
+    plain, marked = (read_question("/v1/chat/completions", mark + body) for mark in (b"", b"\xef\xbb\xbf"))
+    assert (marked.stream, marked.max_tokens, marked.prefixes) == (True, 20, plain.prefixes)
+
+
+def test_a_million_messages_are_not_taken_apart():
+    question = read_question("/v1/chat/completions", b'{"stream": true, "messages": [%b{}]}' % (b"{} ," * 10**6))
+    assert (question.stream, question.prompt_tokens // 1000, question.prefixes) == (True, 1000, ())
 
 
 def test_a_picture_does_not_count_by_its_encoding():
