@@ -1,5 +1,6 @@
 """When requests arrived, from a CSV file."""
 
+import collections
 import csv
 import io
 import itertools
@@ -12,10 +13,11 @@ from stallscope.core.errors import InputError
 
 from .times import BadTime, looks_like_time, seconds
 
-MAX_BYTES = 100 << 20
+MAX_BYTES, MAX_LINES, MAX_COLUMNS = 100 << 20, 1_000_000, 1000
 _SEPARATORS = ",;\t|"
 _COMMENT = re.compile(r"#(?![A-Z/0]+[!?]|N/A)")  # and not a spreadsheet's error
-_HEADER_LINES, _FOOTER_ROWS = 50, 3
+_SUMMARY = re.compile(r"(grand |sub-?)?totals?|sum(me)?|gesamt|average|mean|median|count|min|max", re.IGNORECASE)
+_HEADER_LINES, _FOOTER_ROWS = 50, 6
 # Best first, without spaces and marks.
 _NAMES = ["arrivaltime", "arrival", "arrivals", "arrivedat", "timestamp", "timestamps", "datetime", "ts", "createdat"]
 _NAMES += ["created", "starttime", "start", "time", "date", "unix", "epoch", "seconds", "t"]
@@ -32,9 +34,12 @@ def read_arrivals(
             content = file.read(MAX_BYTES + 1)
     except OSError as error:
         raise InputError(f"{path}: {error.strerror}") from error
-    if len(content) > MAX_BYTES:
-        raise InputError(f"{path} is larger than {MAX_BYTES >> 20} MiB; a few hours of requests are enough")
-    if b"\0" in content:
+    if len(content) > MAX_BYTES or max(content.count(b"\n"), content.count(b"\r")) > MAX_LINES:
+        raise InputError(
+            f"{path} is over the limit of {MAX_BYTES >> 20} MiB or {MAX_LINES:,} lines; a few hours of requests are "
+            f"enough, as from head -n {MAX_LINES // 5}"
+        )
+    if content.count(b"\0", 0, 64) > 1:  # one may be in a request's text
         raise InputError(f"{path} is not UTF-8 text; unpack it, or save it as CSV UTF-8")
     lines = io.StringIO(content.decode("utf-8-sig", errors="replace"), newline=None).readlines()
     try:
@@ -58,25 +63,39 @@ def _column(lines: list[str], wanted: str | None) -> tuple[str, list[str], list[
     reader = csv.reader(itertools.islice(lines, first, None), delimiter=separator, skipinitialspace=True)
     name = " ".join(header[place] for place in places) if header else ""
     texts, line_numbers = [], []
+    last_rows: collections.deque[list[str]] = collections.deque(maxlen=_FOOTER_ROWS)
     for row in reader:
         text = " ".join(row[place].strip() for place in places if place < len(row))
         # Files that were joined repeat their header.
         if _has_content(row) and (not header or text.lstrip("\ufeff") != name):
             texts.append(text)
             line_numbers.append(first + reader.line_num)
-    if texts[0].strip("()[]").lower() in (*_UNITS, "-", "utc"):  # a row of units
-        name, texts, line_numbers = f"{name} {texts[0]}", texts[1:], line_numbers[1:]
-    for _ in range(_FOOTER_ROWS):
-        if not _has_digit(texts[-1]):
-            del texts[-1]
+            last_rows.append(row)
+            if len(texts) == 1 and _is_units(text, row):
+                name, texts, line_numbers = f"{name} {text}", [], []
+    while last_rows and texts and _is_footer(texts[-1], last_rows.pop()):
+        del texts[-1]
+    if not texts:
+        raise InputError("it has no rows below its header")
     return name, texts, line_numbers
+
+
+def _is_units(time: str, row: list[str]) -> bool:
+    return time.strip("()[]").lower() in (*_UNITS, "-", "utc") or not (time or any(map(looks_like_time, row)))
+
+
+def _is_footer(time: str, row: list[str]) -> bool:
+    """A note, or a spreadsheet's total, whose sum of the times would pass for one."""
+    label = next(cell for cell in row if cell.strip()).strip(" :")
+    return not any(map(str.isdecimal, time)) or bool(_SUMMARY.fullmatch(label))
 
 
 def _find_header(lines: list[str], wanted: str | None) -> tuple[str, int, list[str], list[int]]:
     """The separator, the lines before the first request, the header, and the time's place or places in a row."""
+    lines = [line[: csv.field_size_limit()] for line in lines]
     tables = {
         separator: [
-            (number, [cell.strip() for cell in row])
+            (number, [cell.strip() for cell in row[:MAX_COLUMNS]])
             for number, line in enumerate(lines, start=1)
             if _has_content(row := next(csv.reader([line], delimiter=separator, skipinitialspace=True), []))
         ]
@@ -113,15 +132,13 @@ def _time_places(header: list[str], wanted: str | None) -> list[int]:
 def _split_name(name: str) -> tuple[str, str | None]:
     """ "Timestamp (ms)" is a timestamp in ms."""
     words = [
-        word for word in re.findall(r"[^\W_]+", re.sub(r"([a-z])([A-Z])", r"\1 \2", name).lower()) if word != "utc"
+        word
+        for word in re.findall(r"[^\W_]+", re.sub(r"([a-z])([A-Z])", r"\1 \2", name[:100]).lower())
+        if word != "utc"
     ]
     unit = _UNITS.get(words[-1]) if len(words) > 1 else None
     words = words[:-1] if unit else words
     return "".join(words[:-1] if words[1:] and words[-1] in ("unix", "epoch") else words), unit
-
-
-def _has_digit(text: str) -> bool:
-    return any(map(str.isdecimal, text))
 
 
 def _has_content(row: list[str]) -> bool:

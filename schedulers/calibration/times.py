@@ -17,6 +17,7 @@ _CLOCK = re.compile(
 )
 _YEAR_LAST = re.compile(r"(\d\d?)[./-] ?(\d\d?)[./-] ?(\d{4}|\d\d)")
 _DAY_S = 86400
+_LONGEST = 80  # characters; the patterns take long to turn down a long text
 
 
 class BadTime(Exception):
@@ -28,11 +29,13 @@ class BadTime(Exception):
 
 
 def looks_like_time(text: str) -> bool:
-    return _is_number(text) or bool(_CLOCK.fullmatch(text.lower()))
+    return len(text) <= _LONGEST and (_is_number(text) or bool(_CLOCK.fullmatch(text.lower())))
 
 
 def seconds(texts: Sequence[str], unit: str | None, day_first: bool | None) -> np.ndarray:
     """From any fixed moment. `day_first` is needed only where the order of day and month changes the result."""
+    if (long := next((row for row, text in enumerate(texts) if len(text) > _LONGEST), None)) is not None:
+        raise BadTime("is too long for a time", long)
     if _is_number(texts[0]):
         return _from_numbers(texts, unit)
     try:
@@ -71,6 +74,8 @@ def _from_numbers(texts: Sequence[str], unit: str | None) -> np.ndarray:
             values[row] = float((text.replace(proof[1], "") if proof else text).replace(",", "."))
         except ValueError:
             raise BadTime("has other separators than the numbers around it", row) from None
+    if len(values) > 10 and values[-1] > 2 * values[:-1].max() and np.isclose(values[-1], values[:-1].sum(), 1e-4):
+        raise BadTime("is the sum of the times above it; remove that row", len(values) - 1)
     if (wild := np.flatnonzero(np.abs(values) > 1e19)).size:
         raise BadTime("is too large for a time", int(wild[0]))
     if unit:
