@@ -14,6 +14,7 @@ import msgspec
 from stallscope import tracer
 from stallscope.core.errors import InputError
 
+from .extras import require_extra
 from .options import json_option, state_dir_option
 from .probe import API_KEY_VARIABLE
 from .probe_client import Client, ServerError
@@ -110,8 +111,9 @@ def command(
 
 
 def _policy(config: Path | None) -> "Policy":
+    from stallscope.core.toml_files import convert
     from stallscope.schedulers.diloco.settings import Settings
-    from stallscope.schedulers.training.config import convert, load_config
+    from stallscope.schedulers.training.config import load_config
 
     settings = convert(load_config(config).diloco if config else {}, Settings, f"{config}: [diloco] ")
     return msgspec.structs.replace(settings, kind="forecast")
@@ -120,10 +122,8 @@ def _policy(config: Path | None) -> "Policy":
 def _recorded(path: Path) -> "np.ndarray":
     import numpy as np
 
-    try:
-        from stallscope.analysis.explanation import explain
-    except ModuleNotFoundError as error:
-        raise InputError(f"a recording needs {error.name}. In the checkout, run: pip install '.[analysis]'") from error
+    require_extra("analysis", "calibrate with a recording")
+    from stallscope.analysis.explanation import explain
 
     # Every rank of a job may mark the same request.
     marks = [max((rank.requests["start_ns"] for rank in run.job.ranks), key=len) for run in explain([path]).runs]

@@ -41,6 +41,9 @@ def command(config_file: Path, rank: int | None, state_dir: Path, as_json: bool)
         os.dup2(2, 1)
         try:
             result = train(config, rank, state_dir, _Lines(config.steps))
+        except KeyboardInterrupt:
+            click.echo("\nstallscope: interrupted. Run it again to resume from the last checkpoint", err=True)
+            raise SystemExit(130) from None
         except (OSError, FloatingPointError, RuntimeError) as error:
             if isinstance(error, RuntimeError) and "gloo" not in str(error).lower():
                 raise

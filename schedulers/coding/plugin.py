@@ -4,12 +4,11 @@ import contextlib
 import copy
 import math
 import statistics
+from collections.abc import Iterator
 from typing import Annotated, Any, Literal
 
 import msgspec
 from torch import Tensor, nn
-
-from stallscope.core.control.advice import Advisor
 
 from ..training.algorithm import Progress, Setup
 from .job import GradientCoding
@@ -24,35 +23,26 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     round_steps: Annotated[int, msgspec.Meta(ge=1)] = 10
 
 
-class Run:
+class _Run:
     def __init__(self, setup: Setup, settings: Settings, saved: dict[str, Any] | None) -> None:
         self._setup, self._round_steps = setup, settings.round_steps
         self._steps: int = saved["steps"] if saved else 0
         self._round: int = saved["round"] if saved else 0
-        self._stack = contextlib.ExitStack()
-        self._coding = self._stack.enter_context(
-            GradientCoding(
-                setup.task.model,
-                self._loss,
-                scheme=settings.scheme,
-                stragglers=settings.stragglers,
-                balance=settings.balance,
-                first_step=self._steps,
-                advisor=self._stack.enter_context(Advisor(setup.state_dir)),
-            )
+        self.coding = GradientCoding(
+            setup.task.model,
+            self._loss,
+            scheme=settings.scheme,
+            stragglers=settings.stragglers,
+            balance=settings.balance,
+            first_step=self._steps,
+            advisor=setup.advisor,
         )
 
     def advance(self) -> Progress:
-        with self._stack:  # a failure tells the other ranks
-            progress = self._follow() if self._setup.rank else self._lead()
-            self._stack = self._stack.pop_all()
-        return progress
+        return self._follow() if self._setup.rank else self._lead()
 
     def state_dict(self) -> dict[str, Any]:
         return {"steps": self._steps, "round": self._round}
-
-    def finish(self) -> None:
-        self._stack.close()
 
     def _loss(self, model: nn.Module, partition: int, step: int) -> Tensor:
         task = copy.copy(self._setup.task)
@@ -61,7 +51,7 @@ class Run:
 
     def _lead(self) -> Progress:
         losses, used = [], [0] * self._setup.world_size
-        for step in self._coding.steps(min(self._steps + self._round_steps, self._setup.steps)):
+        for step in self.coding.steps(min(self._steps + self._round_steps, self._setup.steps)):
             self._setup.optimizer.step()
             losses.append(step.loss)
             for rank in step.ranks:
@@ -73,7 +63,7 @@ class Run:
     def _follow(self) -> Progress:
         """Only rank 0 ends the run, so this reports its end no sooner."""
         losses = []
-        for step, loss in self._coding.work():
+        for step, loss in self.coding.work():
             losses.append(loss)
             if self._round < (step + 1) // self._round_steps and step + 1 < self._setup.steps:
                 self._round = (step + 1) // self._round_steps
@@ -82,4 +72,8 @@ class Run:
         return Progress(last_round, self._setup.steps, statistics.fmean(losses) if losses else math.nan)
 
 
-start = Run
+@contextlib.contextmanager
+def start(setup: Setup, settings: Settings, saved: dict[str, Any] | None) -> Iterator[_Run]:
+    run = _Run(setup, settings, saved)
+    with run.coding:
+        yield run

@@ -11,8 +11,9 @@ from torch.distributed.rendezvous import rendezvous
 
 from stallscope.core.errors import InputError
 
+from ..training.config import MOST_RANKS
+
 DEFAULT_PORT = 29600
-MOST_LEARNERS = 32
 
 Address = tuple[str, int]
 
@@ -42,8 +43,8 @@ def meet(peers: Sequence[str], rank: int | None) -> tuple[int, list[Address], so
 
 def find(peers: Sequence[str], rank: int | None) -> tuple[int, list[Address]]:
     """The rank is the one given, or RANK, or that of the only address that is this machine's."""
-    if isinstance(peers, str) or len(peers) > MOST_LEARNERS:
-        raise InputError(f"peers must be a list of at most {MOST_LEARNERS} addresses")
+    if isinstance(peers, str) or len(peers) > MOST_RANKS:
+        raise InputError(f"peers must be a list of at most {MOST_RANKS} addresses")
     addresses = [_resolve(peer) for peer in peers]
     if len(set(addresses)) < len(addresses):
         raise InputError(f"two of the peers are the same address: {', '.join(peers)}")

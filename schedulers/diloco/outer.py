@@ -1,32 +1,41 @@
 """The shared weights, and the outer optimizer: SGD with Nesterov momentum on the mean of the learners' changes."""
 
-from collections.abc import Sequence
-
 import torch
 import torch.distributed as dist
-from torch import Tensor
+from torch import Tensor, nn
 
-from ..training.flat import flatten, unflatten_into
+from ..training.flat import flatten, running_statistics, trainable, unflatten_into
 from . import lineage
 from .board import Plan
 from .lineage import Version
 
 
 class Outer:
-    """It lives in main memory, so a GPU holds nothing more than without DiLoCo."""
+    """It lives in main memory, so a GPU holds nothing more than without DiLoCo.
 
-    def __init__(self, parameters: Sequence[Tensor], version: Version, lr: float, momentum: float) -> None:
-        self._parameters, self._lr, self._momentum = parameters, lr, momentum
-        self.version = version
-        self.weights = flatten(parameters, "cpu")
-        self.velocity = torch.zeros_like(self.weights)
+    In `weights`, running statistics follow the parameters. They are only averaged: momentum could make a variance
+    negative.
+    """
+
+    def __init__(self, model: nn.Module, version: Version, lr: float, momentum: float) -> None:
+        self._model, self._lr, self._momentum = model, lr, momentum
+        self._parameters, self.version = trainable(model), version
+        self.weights = flatten(self._tensors(), "cpu")
+        self.velocity = self.weights.new_zeros(sum(parameter.numel() for parameter in self._parameters))
 
     def change(self) -> Tensor:
         """The pseudo-gradient."""
-        change = flatten(self._parameters, "cpu").neg_().add_(self.weights)
+        tensors = self._tensors()
+        change, sizes = flatten(tensors, "cpu").neg_(), [tensor.numel() for tensor in tensors]
+        for own, shared, tensor in zip(change.split(sizes), self.weights.split(sizes), tensors, strict=True):
+            own.add_(shared.to(tensor.dtype))  # what a 16-bit model lost in rounding is no change of its own
         if not change.sum().isfinite():
             raise FloatingPointError("this learner's weights are no longer finite, so they are kept out of the merge")
         return change
+
+    def load(self) -> None:
+        """Puts the shared weights into the model."""
+        unflatten_into(self.weights, self._tensors())
 
     def merge(self, plan: Plan, rank: int) -> dict[int, int]:
         """Gives the steps that went in, by rank. If a collective fails, nothing has changed."""
@@ -45,12 +54,16 @@ class Outer:
             change = (
                 self.change().mul_(steps[rank] / sum(steps.values())) if rank in steps else torch.zeros_like(weights)
             )
-            change = _summed(change)
-            velocity.mul_(self._momentum).add_(change)
-            weights.sub_(change.add_(velocity, alpha=self._momentum), alpha=self._lr)
+            learnt = _summed(change)[: len(velocity)]
+            velocity.mul_(self._momentum).add_(learnt)
+            learnt.add_(velocity, alpha=self._momentum).mul_(self._lr)
+            weights.sub_(change)
         self.weights, self.velocity, self.version = weights, velocity, lineage.successor(plan.id, versions, steps)
-        unflatten_into(weights, self._parameters)
+        self.load()
         return steps
+
+    def _tensors(self) -> list[Tensor]:
+        return self._parameters + running_statistics(self._model)  # `model.to` puts new buffers in place of the old
 
 
 def _summed(vector: Tensor) -> Tensor:

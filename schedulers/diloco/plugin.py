@@ -1,5 +1,7 @@
 """DiLoCo under `stallscope train`."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 from ..training.algorithm import Progress, Setup
@@ -11,7 +13,7 @@ class _Run:
     def __init__(self, setup: Setup, settings: Settings, saved: dict[str, Any] | None) -> None:
         self._setup = setup
         self._batches: int = saved["batches"] if saved else 0
-        self._diloco = DiLoCo(
+        self.diloco = DiLoCo(
             setup.task.model,
             setup.optimizer,
             setup.peers,
@@ -21,15 +23,15 @@ class _Run:
             saved=saved,
             outer_lr=settings.outer_lr,
             outer_momentum=settings.outer_momentum,
-            advice=settings.advice and setup.state_dir,
+            advice=settings.advice and setup.advisor,
             patience_s=settings.patience_s,
             start_s=settings.start_s,
         )
         # One that lost its checkpoint does not read its first batches again.
-        self._batches = max(self._batches, self._diloco.merged[setup.rank])
+        self._batches = max(self._batches, self.diloco.merged[setup.rank])
 
     def advance(self) -> Progress:
-        setup, diloco = self._setup, self._diloco
+        setup, diloco = self._setup, self.diloco
         losses, merge = [], None
         while not (merge or diloco.done):
             loss = setup.task.loss(setup.rank, setup.world_size, self._batches)
@@ -47,11 +49,11 @@ class _Run:
         return Progress(diloco.round, sum(diloco.merged) // setup.world_size, mean_loss, note)
 
     def state_dict(self) -> dict[str, Any]:
-        return self._diloco.state_dict() | {"batches": self._batches}
-
-    def finish(self) -> None:
-        self._diloco.finish()
+        return self.diloco.state_dict() | {"batches": self._batches}
 
 
-def start(setup: Setup, settings: Settings, saved: dict[str, Any] | None) -> _Run:
-    return _Run(setup, settings, saved)
+@contextlib.contextmanager
+def start(setup: Setup, settings: Settings, saved: dict[str, Any] | None) -> Iterator[_Run]:
+    run = _Run(setup, settings, saved)
+    with run.diloco:
+        yield run

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 from stallscope.core.control.advice import Advisor, NodeState
 from stallscope.core.errors import InputError
 
-from ..training.flat import trainable, unflatten_into
+from ..training.flat import trainable
 from . import addresses
 from .board import BEAT_S, Board, Plan, Status, boot_s
 from .group import Group
@@ -29,6 +29,7 @@ from .senses import Senses
 
 _MOST_FAILURES = 8
 _LOSS_SMOOTHING = 0.1
+_FROZEN_SAMPLES = 16  # of each tensor
 _log = logging.getLogger(__name__)
 
 
@@ -76,7 +77,7 @@ class DiLoCo:
             )
         if not (0.5 <= patience_s <= 86400 and start_s >= 0):
             raise InputError(f"patience_s must be 0.5 to 86400, and start_s at least 0: {patience_s}, {start_s}")
-        if not (parameters := trainable(model)):
+        if not trainable(model):
             raise InputError("the model has no parameter to train")
         self._optimizer, self._policy, self._total_steps = optimizer, policy or Policy(), total_steps or math.inf
         self._first_loss: float | None = None
@@ -86,17 +87,16 @@ class DiLoCo:
             self.rank, places, udp = addresses.meet(peers, rank)
             stack.enter_context(udp)
             self.world_size = len(places)
-            self._outer = Outer(parameters, Version(new_id(), 0, (0,) * len(places)), outer_lr, outer_momentum)
+            self._outer = Outer(model, Version(new_id(), 0, (0,) * len(places)), outer_lr, outer_momentum)
             if saved:
                 self._restore(saved)
-                unflatten_into(self._outer.weights, parameters)
+                self._outer.load()
             if isinstance(advice, Advisor) or not advice:
                 self._advisor = advice if isinstance(advice, Advisor) else None
             else:
                 self._advisor = stack.enter_context(Advisor(None if advice is True else advice))
             self._senses = Senses(self._advisor, self._policy.alpha)
-            terms = ([tuple(each.shape) for each in parameters], self._outer.weights.dtype, len(places))
-            job = hashlib.sha256(repr((terms, float(outer_lr), float(outer_momentum))).encode()).hexdigest()[:16]
+            job = _fingerprint(model, self._outer.weights.dtype, len(places), float(outer_lr), float(outer_momentum))
             self._board = Board(self.rank, places, udp, job, Status(self._outer.version), patience_s, self._senses.beat)
             stack.callback(self._board.close)
             self._meeting = Meeting(self._board)
@@ -190,7 +190,8 @@ class DiLoCo:
             board.wait(all_here, 5 * BEAT_S)
         if board.strangers:
             raise InputError(
-                f"learner {min(board.strangers)} has another model, list of peers, outer_lr or outer_momentum"
+                f"learner {min(board.strangers)} has another model, list of peers, outer_lr or outer_momentum. "
+                "Frozen parameters do not travel, so every learner must load or seed them alike"
             )
         if not all_here():
             _log.warning("starting with %d of %d learners", len(board.present()) + 1, self.world_size)
@@ -251,3 +252,12 @@ class DiLoCo:
         """A hold without changes lets the node sleep, but makes its agent leave a few seconds for a merge first."""
         if self._advisor:
             self._unmerged.enter_context(self._advisor.hold(None, "unmerged training", changes=()))
+
+
+def _fingerprint(model: nn.Module, *settings: object) -> str:
+    """What learners must have in common. Frozen parameters count in 16 bits, which some may keep them in."""
+    digest = hashlib.sha256(repr(([tuple(each.shape) for each in trainable(model)], settings)).encode())
+    for frozen in (each.detach().flatten() for each in model.parameters() if not each.requires_grad):
+        sample = frozen[:: len(frozen) // _FROZEN_SAMPLES + 1]
+        digest.update(repr(sample.to("cpu", torch.bfloat16).tolist()).encode())
+    return digest.hexdigest()[:16]

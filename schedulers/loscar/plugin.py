@@ -2,11 +2,10 @@
 
 import contextlib
 import statistics
+from collections.abc import Iterator
 from typing import Any, Literal
 
 import msgspec
-
-from stallscope.core.control.advice import Advisor
 
 from ..training.algorithm import Progress, Setup
 from .worker import Loscar
@@ -18,42 +17,40 @@ class Settings(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     merge: Literal["corrected", "overwrite", "blocking"] = "corrected"
 
 
-class Run:
+class _Run:
     def __init__(self, setup: Setup, settings: Settings, saved: dict[str, Any] | None) -> None:
         saved = saved or {"round": 0, "batches": 0, "all_steps": 0}
         self._setup, self._batches, self._all_steps = setup, saved["batches"], saved["all_steps"]
-        self._stack = contextlib.ExitStack()
-        self._loscar = self._stack.enter_context(
-            Loscar(
-                setup.task.model,
-                setup.optimizer,
-                **msgspec.structs.asdict(settings),
-                seed=setup.seed,
-                first_round=saved["round"],
-                advisor=self._stack.enter_context(Advisor(setup.state_dir)),
-            )
+        self.loscar = Loscar(
+            setup.task.model,
+            setup.optimizer,
+            **msgspec.structs.asdict(settings),
+            seed=setup.seed,
+            first_round=saved["round"],
+            advisor=setup.advisor,
         )
 
     def advance(self) -> Progress:
-        setup, before, losses = self._setup, self._loscar.round, []
-        while self._loscar.round == before:
+        setup, before, losses = self._setup, self.loscar.round, []
+        while self.loscar.round == before:
             setup.optimizer.zero_grad()
             loss = setup.task.loss(setup.rank, setup.world_size, self._batches)
             loss.backward()
             setup.optimizer.step()
             losses.append(loss.item())
             self._batches += 1
-        done = self._loscar.last_round
+        done = self.loscar.last_round
         assert done is not None
         self._all_steps += sum(done.steps)
         note = f"steps by rank {' '.join(map(str, done.steps))}"
         return Progress(done.number, self._all_steps // setup.world_size, statistics.fmean(losses), note)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"round": self._loscar.round, "batches": self._batches, "all_steps": self._all_steps}
-
-    def finish(self) -> None:
-        self._stack.close()
+        return {"round": self.loscar.round, "batches": self._batches, "all_steps": self._all_steps}
 
 
-start = Run
+@contextlib.contextmanager
+def start(setup: Setup, settings: Settings, saved: dict[str, Any] | None) -> Iterator[_Run]:
+    run = _Run(setup, settings, saved)
+    with run.loscar:
+        yield run

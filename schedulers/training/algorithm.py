@@ -1,11 +1,12 @@
 """How `stallscope train` meets a task and an algorithm."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Protocol
 
 import torch
 from torch import Tensor, nn
+
+from stallscope.core.control.advice import Advisor
 
 
 class Task(Protocol):
@@ -30,7 +31,7 @@ class Setup:
     world_size: int
     steps: int  # the run ends when `Progress.steps` reaches this
     seed: int
-    state_dir: Path
+    advisor: Advisor
     peers: tuple[str, ...] = ()  # every rank's address, if the config lists them
 
 
@@ -46,7 +47,8 @@ class Progress:
 
 class Algorithm(Protocol):
     """A module that `train` can run has `Settings`, a msgspec.Struct for its section of the config, and
-    `start(setup, settings, saved) -> Algorithm`.
+    `start(setup, settings, saved)`, a context manager that gives an Algorithm. Leaving it without an error puts the
+    result in every rank's model.
 
     `saved` is this rank's `state_dict()` of the round that is resumed, or None; the model and the optimizer are
     already restored. The default process group (gloo) is ready, except for DiLoCo, which makes its own.
@@ -57,6 +59,3 @@ class Algorithm(Protocol):
 
     def state_dict(self) -> dict[str, Any]:
         """What a resume needs beside the model and the optimizer."""
-
-    def finish(self) -> None:
-        """Called on every rank, after the last checkpoint. Leaves the result in every rank's model."""

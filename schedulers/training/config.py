@@ -1,19 +1,20 @@
 """The config file of `stallscope train`. Reading it takes no torch, so a mistake is told at once."""
 
-import difflib
 import os
 from pathlib import Path
-from typing import Annotated, Any, Literal, TypeVar
+from typing import Annotated, Any, Literal
 
 import msgspec
-import msgspec.inspect
+import psutil
 
-from stallscope.core.config import read_toml
 from stallscope.core.errors import InputError
+from stallscope.core.toml_files import convert, plain_spelling, read_toml
 
-_Count = Annotated[int, msgspec.Meta(ge=1)]
+SYMBOLS = 256
+MOST_RANKS = 32
+
+_Count = Annotated[int, msgspec.Meta(ge=1, le=10**9)]
 _Amount = Annotated[float, msgspec.Meta(ge=0, le=1e9)]
-_Section = TypeVar("_Section", bound=msgspec.Struct)
 
 
 class Model(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -41,7 +42,7 @@ class Config(msgspec.Struct, frozen=True, forbid_unknown_fields=True, kw_only=Tr
     data: str | None = None
     task: str | None = None
     out: str = ""
-    peers: tuple[str, ...] = ()
+    peers: Annotated[tuple[str, ...], msgspec.Meta(max_length=MOST_RANKS)] = ()
     device: str = "cpu"
     seed: Annotated[int, msgspec.Meta(ge=0, lt=1 << 32)] = 0
     checkpoint_steps: _Count = 100
@@ -61,6 +62,11 @@ def load_config(path: Path) -> Config:
         raise InputError(f'{path}: give either data = "input.txt", a text to learn, or task = "file.py:function"')
     if config.model.width % config.model.heads:
         raise InputError(f"{path}: model.heads, {config.model.heads}, must divide model.width, {config.model.width}")
+    if config.data:
+        _check_memory(config, path)
+    sections = [name for name in ("diloco", "loscar", "coding") if getattr(config, name)]
+    if sections and config.algorithm not in sections and "algorithm" not in map(plain_spelling, keys):
+        raise InputError(f'{path}: [{sections[0]}] counts only with algorithm = "{sections[0]}" above the sections')
     paths = {"data": config.data, "task": config.task, "out": config.out or f"{path.stem}-run"}
     if any("\0" in text for text in paths.values() if text):
         raise InputError(f"{path}: a path holds a null character")
@@ -68,38 +74,15 @@ def load_config(path: Path) -> Config:
     return msgspec.structs.replace(config, **anchored)
 
 
-def convert(keys: dict[str, Any], kind: type[_Section], origin: str) -> _Section:
-    try:
-        # Not strict, so that a number may stand in quotes.
-        return msgspec.convert(_respelled(keys, kind, origin), kind, strict=False)
-    except msgspec.ValidationError as error:
-        problem, _, key = str(error).partition(" - at `$.")
-        raise InputError(f"{origin}{key.rstrip('`')}{': ' if key else ''}{problem}") from error
-
-
-def _respelled(keys: dict[str, Any], kind: type[msgspec.Struct], origin: str) -> dict[str, Any]:
-    """Letter case does not count in keys and in choices, and a dash is as good as an underscore."""
-    types = {field.name: field.type for field in msgspec.structs.fields(kind)}
-    respelled: dict[str, Any] = {}
-    for spelling, value in keys.items():
-        key = spelling.lower().replace("-", "_")
-        if key not in types:
-            close = difflib.get_close_matches(key, types, n=1)
-            hint = f"did you mean {close[0]!r}?" if close else f"the keys here are {', '.join(types)}"
-            raise InputError(f"{origin}unknown key {spelling!r}; {hint}")
-        if key in respelled:
-            raise InputError(f"{origin}{key} is there twice")
-        if isinstance(value, dict) and isinstance(types[key], type) and issubclass(types[key], msgspec.Struct):
-            value = _respelled(value, types[key], f"{origin}[{key}] ")
-        elif isinstance(value, str) and (choices := _choices(msgspec.inspect.type_info(types[key]))):
-            if (value := value.strip().lower()) not in choices:
-                raise InputError(f"{origin}{key} is {value!r}, and must be one of {', '.join(choices.values())}")
-            value = choices[value]
-        respelled[key] = value
-    return respelled
-
-
-def _choices(info: msgspec.inspect.Type) -> dict[str, str]:
-    options = info.types if isinstance(info, msgspec.inspect.UnionType) else (info,)
-    literals = (each for each in options if isinstance(each, msgspec.inspect.LiteralType))
-    return {value.lower(): value for literal in literals for value in literal.values if isinstance(value, str)}
+def _check_memory(config: Config, path: Path) -> None:
+    """By a lower bound, so that a slip of a digit is told before the machine swaps."""
+    model = config.model
+    weights = model.width * (12 * model.width * model.layers + 2 * SYMBOLS + model.context)
+    activations = model.batch * model.context * (16 * model.width * model.layers + 2 * SYMBOLS)
+    # Each weight has a gradient, and every algorithm keeps a copy or two.
+    needed_bytes = 4 * (3 * weights + activations if config.device == "cpu" else weights)
+    if needed_bytes > (total_bytes := psutil.virtual_memory().total):
+        raise InputError(
+            f"{path}: this [model] takes at least {needed_bytes / 2**30:,.0f} GiB, and the machine has "
+            f"{total_bytes / 2**30:.0f}; lower its width, layers, context or batch"
+        )

@@ -12,6 +12,11 @@ def trainable(model: nn.Module) -> list[Tensor]:
     return [parameter for parameter in model.parameters() if parameter.requires_grad]
 
 
+def running_statistics(model: nn.Module) -> list[Tensor]:
+    """Batch norm's, and its kin's. Other buffers, such as masks, may not survive an average."""
+    return [buffer for name, buffer in model.named_buffers() if name.endswith(("running_mean", "running_var"))]
+
+
 def flatten(tensors: Sequence[Tensor], device: torch.device | str | None = None) -> Tensor:
     """A copy, in float32 or wider, on `device` or else beside the first tensor."""
     dtype = functools.reduce(torch.promote_types, (tensor.dtype for tensor in tensors), torch.float32)

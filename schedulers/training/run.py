@@ -12,13 +12,15 @@ import torch
 import torch.distributed as dist
 from torch._C._distributed_c10d import HashStore
 
+from stallscope.core.control.advice import Advisor
 from stallscope.core.errors import InputError
+from stallscope.core.toml_files import convert
 
 from ..diloco import addresses
 from .algorithm import Algorithm, Progress, Setup
 from .building import build_optimizer, build_task
 from .checkpoints import Checkpoints, write_whole
-from .config import Config, convert
+from .config import Config
 
 _KEPT_TOGETHER = 3  # ranks that must resume from the same round may be a checkpoint or two apart
 
@@ -40,15 +42,14 @@ def train(config: Config, rank: int | None, state_dir: Path, report: Callable[[P
     settings = convert(getattr(config, config.algorithm), plugin.Settings, f"[{config.algorithm}] ")
     rank, world_size = _place(config, rank)
     task = build_task(config)
-    setup = Setup(
-        task, build_optimizer(config, task), rank, world_size, config.steps, config.seed, state_dir, config.peers
-    )
+    optimizer = build_optimizer(config, task)
     # DiLoCo's learners catch up from each other, and in gradient coding only the first rank has the weights.
     elastic, first_only = config.algorithm == "diloco", getattr(plugin, "ONLY_FIRST_RANK_SAVES", False)
     together, saves = not (elastic or first_only), rank == 0 or not first_only
     out = Path(config.out)
     checkpoints = Checkpoints(out, rank, _KEPT_TOGETHER if together else 2)
-    with _claim(out, rank):
+    with _claim(out, rank), Advisor(state_dir) as advisor:
+        setup = Setup(task, optimizer, rank, world_size, config.steps, config.seed, advisor, config.peers)
         if not elastic:
             dist.init_process_group(
                 "gloo", store=None if world_size > 1 else HashStore(), rank=rank, world_size=world_size
@@ -61,14 +62,13 @@ def train(config: Config, rank: int | None, state_dir: Path, report: Callable[[P
             progress, saved = Progress(resumed, state["steps"], float("nan"), "resumed"), state["algorithm"]
             report(progress)
         torch.manual_seed(hash((config.seed, rank, progress.round)))  # for dropout
-        algorithm: Algorithm = plugin.start(setup, settings, saved)
-        while progress.steps < config.steps:
-            before, progress = progress, algorithm.advance()
-            due = progress.steps // config.checkpoint_steps > before.steps // config.checkpoint_steps
-            if saves and (elastic or due or progress.steps >= config.steps):
-                checkpoints.save(progress.round, _snapshot(config, setup, progress, algorithm))
-            report(progress)
-        algorithm.finish()
+        with plugin.start(setup, settings, saved) as algorithm:
+            while progress.steps < config.steps:
+                before, progress = progress, algorithm.advance()
+                due = progress.steps // config.checkpoint_steps > before.steps // config.checkpoint_steps
+                if saves and (elastic or due or progress.steps >= config.steps):
+                    checkpoints.save(progress.round, _snapshot(config, setup, progress, algorithm))
+                report(progress)
         model = out / f"rank{rank}-model.pt"
         weights = {name: tensor.cpu() for name, tensor in task.model.state_dict().items()}
         write_whole(model, weights, out / f"rank{rank}-partial")

@@ -10,9 +10,8 @@ from torch.nn import functional
 
 from stallscope.core.errors import InputError
 
-from .config import Model
+from .config import SYMBOLS, Model
 
-_SYMBOLS = 256
 _VALIDATION_SHARE = 10  # the last tenth
 _VALIDATION_WINDOWS = 512
 
@@ -37,11 +36,11 @@ class _Block(nn.Module):
 class Transformer(nn.Module):
     def __init__(self, shape: Model) -> None:
         super().__init__()
-        self.symbols = nn.Embedding(_SYMBOLS, shape.width)
+        self.symbols = nn.Embedding(SYMBOLS, shape.width)
         self.places = nn.Parameter(0.02 * torch.randn(shape.context, shape.width))
         nn.init.normal_(self.symbols.weight, std=0.02)
         blocks = (_Block(shape.width, shape.heads) for _ in range(shape.layers))
-        self.body = nn.Sequential(*blocks, nn.LayerNorm(shape.width), nn.Linear(shape.width, _SYMBOLS))
+        self.body = nn.Sequential(*blocks, nn.LayerNorm(shape.width), nn.Linear(shape.width, SYMBOLS))
 
     def forward(self, symbols: Tensor) -> Tensor:
         logits: Tensor = self.body(self.symbols(symbols) + self.places[: symbols.shape[1]])

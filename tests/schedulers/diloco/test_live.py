@@ -221,13 +221,43 @@ def test_a_learner_that_diverges_does_not_spoil_the_others():
     assert run_ranks(diverging, 2, addresses(2), group=False) == [None, ((0, 4), True)]
 
 
-def mismatched(rank, peers):
+def mismatched(rank, peers, frozen):
+    model, optimizer = make(seed=rank)
+    model[0].requires_grad_(not frozen)
     try:
-        DiLoCo(*make(), peers, rank, outer_lr=0.5 + rank, **PATIENT)
+        DiLoCo(model, optimizer, peers, rank, outer_lr=0.5 if frozen else 0.5 + rank, **PATIENT)
     except InputError as error:
         return str(error)
     return None
 
 
-def test_learners_with_other_settings_are_refused():
-    assert "learner 1 has another model" in run_ranks(mismatched, 2, addresses(2), group=False)[0]
+@pytest.mark.parametrize("frozen", [False, True])
+def test_learners_with_other_settings_or_frozen_weights_are_refused(frozen):
+    assert "learner 1 has another model" in run_ranks(mismatched, 2, addresses(2), frozen, group=False)[0]
+
+
+def with_batch_norm(rank, peers):
+    model = torch.nn.BatchNorm1d(1, momentum=1)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with DiLoCo(model, optimizer, peers, rank, policy=Policy.fixed(1), **PATIENT) as diloco:
+        for _ in range(3):
+            model(torch.tensor([[0.0], [0.2 + 0.2 * rank]])).sum().backward()
+            diloco.step()
+    return model.running_mean.item(), model.running_var.item()
+
+
+def test_running_statistics_are_averaged_without_momentum():
+    assert run_ranks(with_batch_norm, 2, addresses(2), group=False) == [pytest.approx((0.15, 0.05), abs=1e-6)] * 2
+
+
+def in_16_bits(rank):
+    model = torch.nn.Linear(8, 1, bias=False, dtype=torch.bfloat16)
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    with DiLoCo(model, optimizer, policy=Policy.fixed(1), outer_lr=0.7, outer_momentum=0, **PATIENT) as diloco:
+        model.weight.data.mul_(0.3)
+        shared = [diloco.step() and diloco.state_dict()["weights"].clone() for _ in range(2)]
+    return torch.equal(*shared), torch.equal(shared[0], weights(model))
+
+
+def test_a_16_bit_model_that_stands_still_leaves_the_finer_shared_weights_alone():
+    assert run_ranks(in_16_bits, 1, group=False) == [(True, False)]

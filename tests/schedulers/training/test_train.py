@@ -141,6 +141,8 @@ def test_a_config_as_people_type_it(tmp_path):
         ("data = 'text'\nalgorithm = 'adam'", "one of coding, diloco, loscar"),
         ("data = 'text'\n[model]\nheads = 5", "must divide"),
         ("data = 'text'\n[optimizer]\nlr = nan", "optimizer.lr"),
+        ("data = 'text'\n[model]\ncontext = 32768\nbatch = 65536", "takes at least 20,480 GiB"),
+        ("data = 'text'\n[loscar]\ndensity = 0.1", 'only with algorithm = "loscar"'),
     ],
 )
 def test_a_wrong_config_is_told_why(tmp_path, text, message):
