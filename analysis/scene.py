@@ -143,10 +143,14 @@ class Scene:
 
     @cached_property
     def collecting_ns(self) -> int:
-        collections, calm = self.suspect.rank.collections, self.suspect.calm
-        usual_share = collections.overlap_ns(calm) / max(calm.total_ns, 1)
+        return self.extra_time_ns(self.suspect.rank.collections)
+
+    def extra_time_ns(self, doing: Spans) -> int:
+        """How much longer than usual the suspect spent on something."""
+        calm = self.suspect.calm
+        usual_share = doing.overlap_ns(calm) / max(calm.total_ns, 1)
         ordinary_ns = self.suspect.spans.total_ns - self.excess_ns
-        return max(int(collections.overlap_ns(self.suspect.spans) - usual_share * ordinary_ns), 0)
+        return max(int(doing.overlap_ns(self.suspect.spans) - usual_share * ordinary_ns), 0)
 
     def split_ns(self) -> dict[str, int]:
         """The excess by what the suspect was doing, as far as that is known."""
@@ -171,13 +175,23 @@ class Scene:
             False, self.accounts_for(self.on_cpu_ns or 0), Signal.CPU_JOB_FREQUENCY, Signal.CPU_FREQUENCY
         )
         # A thread may wait for its GPU asleep or spinning, so only the GPU's own use tells.
-        if self.suspect.on_gpu or (self._gpu_kept_working and not cpu.explains):
-            return self._processor(True, True, Signal.GPU_FREQUENCY)
-        return cpu
+        if not (self.suspect.on_gpu or self._gpu_kept_working):
+            return cpu
+        gpu = self._processor(True, True, Signal.GPU_FREQUENCY)
+        if cpu.explains:
+            return gpu if gpu.explains and self.suspect.on_gpu else cpu
+        # From outside, `on_gpu` has weighed that use already, and found it to be somebody else's.
+        return gpu if gpu.explains or self.suspect.on_gpu or len(self.suspect.rank.operations) else cpu
 
     @property
     def computed_longer(self) -> bool:
         return self.processor.worked
+
+    @property
+    def slept(self) -> bool:
+        """Through the excess, and for no reason that is known."""
+        known = self.on_cpu_ns is not None and not self.computed_longer
+        return known and not self.accounts_for(self.extra_time_ns(self.suspect.rank.loading))
 
     def _processor(self, is_gpu: bool, worked: bool, *signals: Signal) -> Processor:
         worked = worked and self.suspect.late

@@ -36,7 +36,7 @@ class PerNode(click.ParamType[dict[str, float]]):
     name = "NODE=N,..."
 
     def __init__(self, amount: Size | None = None) -> None:
-        self._amount: Any = amount or click.FloatRange(0, 1e9, min_open=True)
+        self._amount: Any = amount or click.FloatRange(0, 1e9)
 
     def convert(self, value: Any, param: click.Parameter | None, ctx: click.Context | None) -> dict[str, float]:
         amounts = {}

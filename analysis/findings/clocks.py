@@ -28,7 +28,8 @@ def busy_clock(load: Load) -> Clock | None:
         return None
     moments_ns = _spread_over(load.working)
     mostly_on_cpu = (load.cpu_share or 0) > 0.7
-    use = {name: values_at(series, moments_ns) for name, series in node.signal(Signal.GPU_UTILIZATION).items()}
+    gpus = node.signal(Signal.GPU_UTILIZATION)
+    use = {name: values_at(gpus[name], moments_ns) for name in (gpus if load.gpus is None else sorted(load.gpus))}
     busy = [name for name, values in use.items() if np.mean(values >= _GPU_IN_USE) >= (0.9 if mostly_on_cpu else 0.3)]
     if busy or load.rank.operations["on_gpu"][-1:].any():
         clocks = [_gpu_clock(node, name, moments_ns) for name in busy or node.signal(Signal.GPU_FREQUENCY)]

@@ -13,7 +13,7 @@ from ..outside import OutsideRun
 from ..timeline import Timeline
 
 _WINDOWS, _WINDOW_TURNS = 8, 1024
-_COORDINATOR_SHARE = 0.08
+_LEAST_SAMPLES = 80
 
 
 @dataclass(frozen=True, eq=False)
@@ -26,6 +26,18 @@ class Load:
     # The collectives in the sample, and the work that usually comes before each.
     matches: Array | None = None
     work_ns: Array | None = None
+    # Seen from outside: the standard error of `share`, and the GPUs that may be the rank's.
+    error: float = 0.0
+    gpus: frozenset[str] | None = None
+
+    @property
+    def asleep_share(self) -> float:
+        return 0.0 if self.cpu_share is None else self.share * (1 - self.cpu_share)
+
+    @property
+    def loading_share(self) -> float:
+        """Of the time, spent inside a DataLoader."""
+        return self.share * self.rank.loading.overlap_ns(self.working) / max(self.working.total_ns, 1)
 
     def ratio_to(self, other: "Load") -> float:
         """How many times longer this rank takes than one that has the same work."""
@@ -103,9 +115,15 @@ def _queued_share(rank: Rank, windows: Spans) -> float:
 
 
 def outside_loads(run: OutsideRun) -> list[Load]:
-    """A rank that hardly computes only hands the work out, and is no measure for the others."""
+    """Without the ranks that were seen too briefly for their share to mean anything."""
     return [
-        Load(share.rank, share.computing, share.rank.source.in_states("R") if share.rank.source else Spans.of([], []))
+        Load(
+            share.rank,
+            share.computing,
+            share.rank.source.in_states("R") if share.rank.source else Spans.of([], []),
+            error=0.5 / share.samples**0.5,
+            gpus=share.gpus,
+        )
         for share in run.shares
-        if share.computing >= _COORDINATOR_SHARE
+        if share.samples >= _LEAST_SAMPLES
     ]

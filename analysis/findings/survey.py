@@ -1,5 +1,6 @@
 """A run as a whole: the facts that several findings look at, each worked out once."""
 
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,6 +14,7 @@ from ..stages import pipeline_stages
 from .loads import Load, outside_loads, traced_loads
 from .paths import Path, job_paths
 
+COORDINATOR_SHARE = 0.08
 _SLOWER_TRACED = 1.25
 _SLOWER_OUTSIDE = 1.8  # shares are sampled there
 _LEAST_SHARE = 0.1  # of the run's time, that the difference must take
@@ -39,14 +41,18 @@ class Survey:
     def loads(self) -> list[Load]:
         if isinstance(self.run, TracedRun):
             return traced_loads(self.run, self.stalls)
-        return outside_loads(self.run) if isinstance(self.run, OutsideRun) else []
+        loads = outside_loads(self.run) if isinstance(self.run, OutsideRun) else []
+        # A rank that hardly computes may only hand the work out, and is no measure for the others.
+        return [load for load in loads if load.share >= COORDINATOR_SHARE]
 
     @cached_property
     def stage_of(self) -> dict[Rank, int]:
         if isinstance(self.run, TracedRun):
             return pipeline_stages(self.run.job)
-        # Seen from outside, ranks that take turns are a pipeline.
-        take_turns = sum(load.share for load in self.loads) <= 1.1
+        # Seen from outside, ranks that take turns are a pipeline. Their shares add up to about the whole time, and a
+        # little more since hand-overs overlap. Of ranks that work at once, the slowest alone takes about all of it.
+        shares = [load.share for load in self.loads]
+        take_turns = sum(shares) - 1 <= min(max(1 - max(shares, default=0), 0.1), 0.35)
         return {load.rank: load.rank.number or 0 for load in self.loads if take_turns}
 
     @cached_property
@@ -73,7 +79,8 @@ class Survey:
 
     def matters(self, lag: Lag) -> bool:
         slower = _SLOWER_TRACED if isinstance(self.run, TracedRun) else _SLOWER_OUTSIDE
-        return lag.ratio >= slower and lag.extra_share >= _LEAST_SHARE
+        by_chance = 3 * math.hypot(lag.load.error, lag.typical.error)
+        return lag.ratio >= slower and lag.extra_share >= max(_LEAST_SHARE, by_chance)
 
     @cached_property
     def paths(self) -> list[Path]:

@@ -93,7 +93,7 @@ def pair_up(ends: list[End]) -> dict[End, End]:
     return others
 
 
-def _port(endpoint: str) -> str:
+def port_of(endpoint: str) -> str:
     return endpoint.rpartition(":")[2]
 
 
@@ -106,5 +106,5 @@ def _at_one_time(one: End, other: End) -> bool:
 _LIKENESSES: tuple[tuple[Callable[[End], Hashable], Callable[[End], Hashable]], ...] = (
     (lambda end: (end.local, end.remote), lambda end: (end.remote, end.local)),
     (lambda end: end.local, lambda end: end.remote),
-    (lambda end: (_port(end.local), _port(end.remote)), lambda end: (_port(end.remote), _port(end.local))),
+    (lambda end: (port_of(end.local), port_of(end.remote)), lambda end: (port_of(end.remote), port_of(end.local))),
 )

@@ -11,7 +11,7 @@ from ..arrays import SECOND
 from ..job import Job, Rank
 from ..recording import Recording, Source
 from ..traced import read_rank
-from .ends import End, ends_of, pair_up
+from .ends import End, ends_of, pair_up, port_of
 from .marks import hand_over_marks, hooks_miss_tokens
 
 STEADY_MOVES = 12
@@ -129,16 +129,24 @@ def _order(rank: Rank, first: Source) -> tuple[bool, str, int]:
 
 
 def _role(source: Source) -> Hashable:
-    return _found_by(source), source.process and source.process.comm
+    """What a process has in common with the one that replaces it."""
+    process = source.process
+    # `run` and `attach --pid` make a new rule for each start, so there it is the port that it is called on.
+    if process and (process.rule or "").startswith("pid "):
+        called_on = Counter(source.connections["local"][source.connections["accepted"] == 1].tolist())
+        if called_on:
+            return source.node, process.comm, port_of(called_on.most_common(1)[0][0])
+    return _found_by(source), process and process.comm
 
 
 def _number(ranks: list[Rank]) -> list[Rank]:
     """A process takes over the number of the one that it replaces."""
     latest: list[Source] = []
+    roles = {rank.source: _role(rank.source) for rank in ranks if rank.source}
     for rank in ranks:
         assert rank.source
-        born_ns, role = rank.source.samples["time_ns"][0], _role(rank.source)
-        ended = (n for n, each in enumerate(latest) if _role(each) == role and each.samples["time_ns"][-1] < born_ns)
+        born_ns, role = rank.source.samples["time_ns"][0], roles[rank.source]
+        ended = (n for n, each in enumerate(latest) if roles[each] == role and each.samples["time_ns"][-1] < born_ns)
         rank.number = next(ended, len(latest))
         latest[rank.number : rank.number + 1] = [rank.source]
     return ranks

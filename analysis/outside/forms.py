@@ -13,7 +13,8 @@ def engine_as_json(run: OutsideRun) -> dict[str, Any]:
         "job": run.job.id,
         "resolution_ns": run.resolution_ns,
         "shares": [
-            place_as_json(share.rank) | dict(zip(share._fields[1:], share[1:], strict=True)) for share in run.shares
+            place_as_json(share.rank) | {key: getattr(share, key) for key in ("computing", "on_wire", "waiting")}
+            for share in run.shares
         ],
         "limits": run.limits,
     }
@@ -25,7 +26,7 @@ def engine_headline(run: OutsideRun) -> str:
 
 
 def engine_rows(run: OutsideRun) -> Iterator[tuple[str, str]]:
-    for rank, computing, on_wire, waiting in run.shares:
+    for rank, computing, on_wire, waiting, *_ in run.shares:
         where = f"{rank.node.name} ({rank.title})" if rank.node else rank.title
         yield "a token", f"{where}: {computing:.0%} computing, {on_wire:.0%} on the wire, {waiting:.0%} waiting"
     yield from (("not seen", limit) for limit in run.limits)

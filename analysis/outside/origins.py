@@ -6,15 +6,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stallscope.core.signals import Signal
-
 from ..arrays import MS, Spans
 from ..job import Rank
 from ..model import Suspect
 from .engines import Engine, Side
+from .gpus import own_gpus
 from .turns import SAMPLE_NS, Turns
 
-_GPU_IN_USE = 0.1
 _MOST = 0.6
 _HEAVY_CPU_NS = 250 * MS
 
@@ -124,8 +122,7 @@ class Stretch:
         usual_cpu_ns = self._usual_ns(rank, "lead_cpu_ns")
         if self.turns[rank].spins:
             usual_cpu_ns *= self._calm_share(self.turns[rank].working)
-        gpus = rank.source.node.signal(Signal.GPU_UTILIZATION).values()
-        on_gpu = bool(self.calm) and any(np.nanmean(gpu.lowest_means(self.calm)) > _GPU_IN_USE for gpu in gpus)
+        on_gpu = bool(own_gpus(self.engine.job, self.turns, rank, self.calm))
         cpu_ns = int(self._rise(rank, "lead_cpu_ns", spans))
         return Suspect(rank, spans, self.calm, late, cpu_ns, int(usual_cpu_ns), on_gpu, idle_before_ns)
 

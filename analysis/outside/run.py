@@ -11,6 +11,7 @@ from ..job import Rank
 from ..model import Cost, Delay, Phase, Suspect, Waiter
 from .engines import Engine
 from .episodes import episodes, slow_steps
+from .gpus import own_gpus
 from .origins import Stretch
 from .steps import Gauge, Steps, find_steps, traffic
 from .turns import SAMPLE_NS, Turns
@@ -34,6 +35,8 @@ class Share(NamedTuple):
     computing: float
     on_wire: float  # what it had sent was on its way
     waiting: float
+    samples: float  # how many they rest on
+    gpus: frozenset[str]  # that it may compute on
 
 
 class OutsideRun:
@@ -47,6 +50,7 @@ class OutsideRun:
             for steps, slow in self._slow.items()
         }
         self.step_ns = self._steps[0].step_ns if self._steps else 0
+        self.gap_ns = 2 * self.step_ns
         self.floor_ns = max(_LEAST_LOSS_NS, 2 * self.step_ns)
 
     def delays(self) -> Iterator[Delay]:
@@ -66,11 +70,12 @@ class OutsideRun:
             for steps in self._steps:
                 rows = slice(*np.searchsorted(steps.table["time_ns"], [start_ns, end_ns], side="right"))
                 lost_ns += int(steps.excess_ns[rows].sum())
-        waiters = []
+        waiters: dict[int | None, Waiter] = {}
         for rank in self.job.ranks:
+            # A restarted rank is there twice, and the first of them is the one that was left waiting.
             if origin and rank.number != origin.number and rank.lived(start_ns, end_ns):
-                waiters.append(Waiter(rank, "recv", lost_ns))
-        return Cost(lost_ns, tuple(waiters))
+                waiters.setdefault(rank.number, Waiter(rank, "recv", lost_ns))
+        return Cost(lost_ns, tuple(waiters.values()))
 
     @cached_property
     def shares(self) -> list[Share]:
@@ -82,8 +87,14 @@ class OutsideRun:
             if own:
                 computing = self._turns[rank].working.overlap_ns(own) / own.total_ns
                 on_wire = min(self._turns.on_wire(rank).overlap_ns(own) / own.total_ns, 1 - computing)
-                shares.append(Share(rank, computing, on_wire, 1 - computing - on_wire))
+                gpus = own_gpus(self.job, self._turns, rank, own)
+                shares.append(Share(rank, computing, on_wire, 1 - computing - on_wire, own.total_ns / SAMPLE_NS, gpus))
         return shares
+
+    def dialled_as(self, rank: Rank) -> str | None:
+        """The address at which the front calls it, which a rank in a container does not know itself."""
+        sides = (side for side in self._engine.sides if side.rank in self._engine.front and side.peer is rank)
+        return next((side.end.remote for side in sides if not side.end.accepted), None)
 
     @property
     def resolution_ns(self) -> int:
@@ -161,8 +172,12 @@ class OutsideRun:
         return delays
 
     def _exit(self, rank: Rank, exit_ns: int) -> Delay | None:
-        recent_ns = exit_ns - 2 * self.resolution_ns
-        steps = next((each for each in self._steps if len(each.table.between(recent_ns, exit_ns + SAMPLE_NS))), None)
+        def at_work(steps: Steps) -> bool:
+            """A step that was under way counts too: a prompt is one long step."""
+            later = steps.table["time_ns"] >= exit_ns - 2 * self.resolution_ns
+            return bool((steps.table["start_ns"][later] <= exit_ns).any())
+
+        steps = next(filter(at_work, self._steps), None)
         if steps is None or steps.gauge is Gauge.CPU:
             return None
         successors = (each.source for each in self.job.ranks if each.number == rank.number and each.source)

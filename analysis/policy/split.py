@@ -1,16 +1,15 @@
 """A better split of the model for a run whose ranks are unevenly loaded from start to end."""
 
 import math
-from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
 from stallscope.core.errors import InputError
 
-from ..findings.clocks import busy_clock
-from ..findings.loads import Load
-from ..findings.survey import Survey, where
+from ..findings.loads import Load, outside_loads
+from ..findings.survey import COORDINATOR_SHARE, Survey, where
 from ..outside import OutsideRun
+from .llama_cpp import llama_cpp_flags, on_gpu
 from .model import Hardware, ModelSize, Part, Split
 
 _USABLE = 0.9  # of what is installed; the rest is for the system and the engine's buffers
@@ -50,18 +49,16 @@ def step_time(devices: Sequence[Device], amounts: Sequence[float], *, turns: boo
 
 def find_split(survey: Survey, hardware: Hardware) -> Split | None:
     """None if no split gains enough. Raises InputError if the model cannot fit."""
-    pipeline, outside = bool(survey.stage_of), isinstance(survey.run, OutsideRun)
-    # A stage goes at the pace of its slowest replica.
-    loads = [loads[-1] for stage, loads in survey.stages.items() if stage is not None] if pipeline else survey.loads
-    # llama.cpp numbers its RPC workers first, and then the devices of the server that calls them.
-    loads = sorted(loads, key=lambda load: (outside and not load.rank.number, load.rank.number or 0))
+    pipeline, outside = bool(survey.stage_of), survey.run if isinstance(survey.run, OutsideRun) else None
+    loads = _attached_devices(outside, hardware) if outside else _traced_devices(survey)
     if len(loads) < 2:
         return None
     names, model = [where(load.rank) for load in loads], hardware.model or ModelSize(100, None)
-    now, shares = _current_shares(names, hardware), [max(load.share, 1e-6) for load in loads]
+    now, shares = _current_shares(names, hardware), [max(load.share, load.error / 2, 1e-6) for load in loads]
     rooms = [_room_bytes(load, names, hardware) if model.layer_bytes else math.inf for load in loads]
     devices = [Device(share / part, room) for share, part, room in zip(shares, now, rooms, strict=True)]
-    turns, model_bytes = pipeline and sum(shares) <= _OVERLAP, model.layers * (model.layer_bytes or 0)
+    turns = pipeline and bool(outside or sum(shares) <= _OVERLAP)
+    model_bytes = model.layers * (model.layer_bytes or 0)
     if not (counts := _best_counts(devices, model, turns=turns)):
         have = ", ".join(f"{name}={room / 2**30:.1f}" for name, room in zip(names, rooms, strict=True))
         need_gib = (model_bytes + model.output_bytes) / 2**30
@@ -78,11 +75,13 @@ def find_split(survey: Survey, hardware: Hardware) -> Split | None:
         notes.append("memory is not checked: give --model, or --layers and --model-gib")
     elif unknown:
         notes.append(f"memory is not checked on {', '.join(unknown)}, where no agent answers: give --memory NODE=GIB")
+    if outside and not hardware.current_split and all(load.rank.number for load in loads):
+        notes.append("the server hardly computes, so it is taken to hold no layers")
     others = [each for n, each in enumerate(devices) if n != slowest]
     fit = all(each.room_bytes >= model_bytes / len(others) for each in others)
     if not pipeline and counts[slowest] and fit and step_time(others, [1] * len(others), turns=False) < before:
         notes.append(f"an engine that can only split evenly is faster without {names[slowest]}")
-    flags = _llama_cpp_flags(loads, counts, outside=outside, exact=bool(hardware.model))
+    flags = llama_cpp_flags(dict(zip(loads, counts, strict=True)), outside, exact=bool(hardware.model))
     return Split(
         job=survey.run.job.id,
         reason=f"{names[slowest]} works {max(shares) / min(shares):.1f}x as long as {names[fastest]}",
@@ -96,6 +95,27 @@ def find_split(survey: Survey, hardware: Hardware) -> Split | None:
         llama_cpp=" ".join(f"{flag} {value}" for flag, value in flags.items()),
         notes=notes,
     )
+
+
+def _traced_devices(survey: Survey) -> list[Load]:
+    # A stage goes at the pace of its slowest replica.
+    stages = [loads[-1] for stage, loads in survey.stages.items() if stage is not None]
+    return sorted(stages or survey.loads, key=lambda load: load.rank.number or 0)
+
+
+def _attached_devices(run: OutsideRun, hardware: Hardware) -> list[Load]:
+    """In the order in which llama.cpp deals out layers: the server's CPU, the RPC workers, the server's GPU."""
+    # Of a rank that was restarted, the longest life.
+    by_number = {load.rank.number or 0: load for load in sorted(outside_loads(run), key=lambda load: -load.error)}
+    workers = [load for number, load in sorted(by_number.items()) if number]
+    if not (server := by_number.get(0)):
+        return workers
+    name = where(server.rank)
+    if hardware.current_split and all(where(load.rank) != name for load in workers):
+        holds_layers = hardware.current_split.get(name, 0) > 0
+    else:
+        holds_layers = server.share >= COORDINATOR_SHARE
+    return workers if not holds_layers else [*workers, server] if on_gpu(server) else [server, *workers]
 
 
 def _best_counts(devices: list[Device], model: ModelSize, *, turns: bool) -> list[int] | None:
@@ -116,39 +136,16 @@ def _best_counts(devices: list[Device], model: ModelSize, *, turns: bool) -> lis
 def _current_shares(names: list[str], hardware: Hardware) -> list[float]:
     if hardware.current_split and (missing := sorted(set(names) - set(hardware.current_split))):
         raise InputError(f"--current-split must name every node of the job, and lacks {', '.join(missing)}")
+    if empty := [name for name in names if hardware.current_split.get(name) == 0]:
+        raise InputError(
+            f"--current-split gives {empty[0]} no layers, so its speed is not known; only a server may have 0"
+        )
     amounts = [hardware.current_split.get(name, names.count(name)) / names.count(name) for name in names]
     return [amount / sum(amounts) for amount in amounts]
-
-
-def _on_gpu(load: Load) -> bool:
-    clock = busy_clock(load)
-    return clock.on_gpu if clock else bool(load.rank.operations["on_gpu"][-1:].any())
 
 
 def _room_bytes(load: Load, names: list[str], hardware: Hardware) -> float:
     name = where(load.rank)
     installed = hardware.installed_bytes.get(name, {})
-    own_bytes = sum(size for device, size in installed.items() if (device != "cpu") == _on_gpu(load))
+    own_bytes = sum(size for device, size in installed.items() if (device != "cpu") == on_gpu(load))
     return hardware.usable_bytes.get(name, _USABLE * own_bytes) / names.count(name) or math.inf
-
-
-def _llama_cpp_flags(loads: list[Load], counts: list[int], *, outside: bool, exact: bool) -> dict[str, str]:
-    """llama.cpp deals out the layers and one more, the output, in these proportions."""
-    flags, amounts = {}, dict(zip(loads, counts, strict=True))
-    if outside and not loads[-1].rank.number and not _on_gpu(loads[-1]):
-        del amounts[loads[-1]]  # the server's own CPU is no device: it keeps what is not offloaded
-        offloaded = sum(amounts.values())
-        flags["--n-gpu-layers"] = str(offloaded + bool(offloaded)) if exact else f"({offloaded}% of the layers)"
-    used = [load for load, count in amounts.items() if count]
-    if outside and (addresses := [_listens_on(load) for load in used if load.rank.number]) and all(addresses):
-        flags["--rpc"], amounts = ",".join(addresses), {load: amounts[load] for load in used}
-    if exact and used:
-        amounts[used[-1]] += 1
-    return flags | {"--tensor-split": ",".join(map(str, amounts.values()))}
-
-
-def _listens_on(load: Load) -> str:
-    if not load.rank.source or not len(connections := load.rank.source.connections):
-        return ""
-    accepted = Counter(connections["local"][connections["accepted"] == 1].tolist())
-    return str(accepted.most_common(1)[0][0]) if accepted else ""

@@ -1,16 +1,25 @@
 """The analysis on simulated samples, where the truth is exact and the machine's load does not matter."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stallscope.analysis.arrays import MS, SECOND, Table
+from stallscope.analysis.explanation import Explanation
+from stallscope.analysis.findings import find_findings
 from stallscope.analysis.model import Phase
 from stallscope.analysis.outside import OutsideRun, find_engines
+from stallscope.analysis.policy import Hardware, make_plan
+from stallscope.analysis.policy.model import ModelSize
 from stallscope.analysis.recording import Recording, Source
+from stallscope.analysis.series import Series
+from stallscope.analysis.verdicts import find_stalls
 from stallscope.core.notes import ProcessNote
 from stallscope.core.records import CONNECTION, PROCESS
+from stallscope.core.signals import Signal
 
 EPOCH_NS = 1_800_000_000 * SECOND
 
@@ -57,7 +66,7 @@ class Star:
         self.now_ns += int(seconds * SECOND)
 
     def run(self, *, spin=False, followed=(0, 1, 2), worker_host="10.0.0.{}"):
-        recording = Recording()
+        self.recording = recording = Recording()
         for rank in followed:
             node = recording.node("abc"[rank])
             node.recorded, node.end_ns = True, self.now_ns
@@ -73,6 +82,11 @@ class Star:
             recording.sources.append(Source(f"{rank + 1}:1", node, note, {}, {}, [], samples, rows, lambda: iter(())))
         (engine,) = find_engines(recording)
         return OutsideRun(engine)
+
+    def sensor(self, rank, signal, *readings):
+        """Each reading is a time and a value. After `run`."""
+        time_ns, value = map(np.array, zip(*readings, strict=True))
+        self.recording.node("abc"[rank]).series[signal] = {"0": Series(time_ns, value, np.zeros_like(time_ns))}
 
     def _samples(self, rank, time_ns, spin):
         start_ns, end_ns = np.array(self.work[rank]).T
@@ -157,7 +171,7 @@ def test_only_a_prompt_unlike_the_others_is_a_delay_even_if_other_traffic_comes_
 def test_shares_of_a_token(spin):
     star = Star(compute_ms=(10, 20, 30), wire_ms=10)
     star.chat(600)
-    shares = [value for share in star.run(spin=spin).shares for value in share[1:]]
+    shares = [value for share in star.run(spin=spin).shares for value in share[1:4]]
     assert shares == pytest.approx([0.1, 0.2, 0.7, 0.2, 0.1, 0.7, 0.3, 0.1, 0.6], abs=0.05)
 
 
@@ -202,3 +216,115 @@ def test_a_worker_that_is_not_followed_can_still_be_late():
     (delay,) = delays(run := star.run(followed=(0, 1)))
     assert (delay.suspects[0].rank.number, delay.suspects[0].rank.source) == (2, None)
     assert "10.0.0.2:50052, is not followed" in " ".join(run.limits)
+
+
+@pytest.mark.parametrize(
+    ("gpu_use", "falls", "cause"),
+    [
+        (1.0, Signal.CPU_FREQUENCY, "cpu_frequency"),
+        (1.0, None, "application"),
+        (1.0, Signal.GPU_FREQUENCY, "gpu_clock"),
+        (0.5, Signal.CPU_FREQUENCY, "cpu_frequency"),
+        (0.5, Signal.GPU_FREQUENCY, "gpu_clock"),
+        (0.5, None, "unknown"),
+    ],
+)
+def test_a_gpu_that_is_busier_than_the_rank_is_somebody_else_s(gpu_use, falls, cause):
+    """The rank works for 55% of the time, on its CPU or spinning beside its GPU."""
+    star = Star()
+    star.chat(200)
+    slow_ns, star.compute_ms = star.now_ns, (6, 10, 60)
+    star.chat(30)
+    well_ns, star.compute_ms = star.now_ns, (6, 10, 20)
+    star.chat(200)
+    run = star.run()
+    star.sensor(2, Signal.GPU_UTILIZATION, (0, gpu_use))
+    for signal in (Signal.CPU_FREQUENCY, Signal.GPU_FREQUENCY):
+        star.sensor(2, signal, (0, 3e9), (slow_ns, 1e9 if signal is falls else 3e9), (well_ns, 3e9))
+    assert [(stall.origin.number, stall.cause) for stall in find_stalls(run, star.recording)] == [(2, cause)]
+
+
+def test_a_short_run_of_equal_ranks_has_no_finding():
+    """A token takes about as long as a sample, so that for a while the samples keep finding the same rank at work."""
+    for seed, tokens in enumerate([*range(14, 34, 2), 60, 120, 180]):
+        star = Star(compute_ms=(13.2, 13.2, 13.2), seed=seed)
+        star.chat(tokens)
+        assert not find_findings(star.run(), [])
+
+
+def test_ranks_whose_turns_overlap_a_little_are_still_a_pipeline():
+    star = Star(compute_ms=(10, 10, 30))
+    star.chat(400)
+    star.work = [[(start_ns, end_ns + 4 * MS) for start_ns, end_ns in turns] for turns in star.work]
+    run = star.run()
+    star.sensor(2, Signal.GPU_UTILIZATION, (0, 1.0))  # somebody else's, and no slower processor
+    star.sensor(2, Signal.GPU_FREQUENCY, (0, 1e9))
+    for rank in range(3):
+        star.sensor(rank, Signal.CPU_FREQUENCY, (0, 3e9))
+    assert [(finding.kind, finding.origin.number) for finding in find_findings(run, [])] == [("stage_imbalance", 2)]
+    assert sum(share.computing for share in run.shares) > 1.15
+
+
+_RPC = "--rpc 10.0.0.1:50052,10.0.0.2:50052"
+
+
+@pytest.mark.parametrize(
+    ("compute_ms", "server_gpu", "now", "flags"),
+    [
+        ((20, 10, 60), 0, {}, f"--n-gpu-layers 19 {_RPC} --tensor-split 12,7"),
+        ((20, 10, 60), 0.2, {}, f"--n-gpu-layers 31 {_RPC} --tensor-split 12,8,11"),
+        ((20, 10, 60), 0, {"a": 0, "b": 1, "c": 1}, None),
+        ((60, 3, 20), 0, {}, f"--n-gpu-layers 23 {_RPC} --tensor-split 12,11"),
+    ],
+    ids=["on the server's CPU", "on its GPU", "on neither", "a worker that is very fast"],
+)
+def test_a_split_as_llama_cpp_takes_it(compute_ms, server_gpu, now, flags):
+    """Each node has room for 12 of 30 layers, and the last device gives up two of them for the output layer."""
+    star = Star(compute_ms)
+    star.chat(300)
+    run = star.run(worker_host="172.17.0.2")
+    star.sensor(0, Signal.GPU_UTILIZATION, (0, server_gpu))
+    room = dict.fromkeys("abc", 12 if flags else 20)
+    hardware = Hardware(ModelSize(30, 1, 2), room, current_split=now)
+    (split,) = make_plan(Explanation(star.recording, [run], []), hardware).splits
+    assert split.llama_cpp == (flags or f"--n-gpu-layers 31 {_RPC} --tensor-split 20,11")
+
+
+def test_a_worker_that_is_started_anew_by_hand_keeps_its_rank_and_does_not_wait_for_itself():
+    star = Star()
+    star.chat()
+    ended_ns = star.now_ns
+    star.rest(2)
+    star.chat()
+    star.run()
+    whole = star.recording.sources.pop()
+    for pid, life_ns in ((7, (0, ended_ns)), (8, (ended_ns + SECOND, star.now_ns))):
+        note = ProcessNote(pid, "engine", "attached", f"pid {pid}")
+        samples, connections = whole.samples.between(*life_ns), whole.connections.between(*life_ns)
+        star.recording.sources.append(
+            replace(whole, name=f"{pid}:1", process=note, samples=samples, connections=connections)
+        )
+        if pid == 7:  # the front calls its successor from another port
+            front = star.recording.sources[0].connections
+            front["local"][(front["local"] == "10.0.0.0:40002") & (front["time_ns"] > ended_ns)] = "10.0.0.0:40003"
+    connections["remote"] = np.full(len(connections), "10.0.0.0:40003", object)
+    (engine,) = find_engines(star.recording)
+    ranks = engine.job.ranks
+    assert [rank.number for rank in ranks] == [0, 1, 2, 2]
+    waiters = OutsideRun(engine).cost(ended_ns, ended_ns + 2 * SECOND, ranks[2]).waiters
+    assert [waiter.rank.number for waiter in waiters] == [0, 1]
+
+
+def test_a_worker_that_dies_in_a_long_prompt_is_the_origin():
+    star = Star()
+    star.chat()
+    star.rest(1)
+    star.send("client", 0, 300)
+    star.send(0, 2, 500_000)
+    star.rest(4)
+    star.run()
+    worker, died_ns = star.recording.sources[2], star.now_ns - 2 * SECOND
+    worker.exit_ns, worker.samples = died_ns, worker.samples.between(0, died_ns)
+    (engine,) = find_engines(star.recording)
+    (delay,) = delays(OutsideRun(engine))
+    assert (delay.failed_ns, [suspect.rank.number for suspect in delay.suspects]) == (died_ns, [2])
