@@ -11,6 +11,7 @@ from stallscope.core.errors import InputError
 from stallscope.core.text import printable
 from stallscope.lab.experiments.trials import MAX_TRIALS, PARALLELISMS, TRANSITIONS, Parallelism
 
+from .extras import require_extra
 from .options import json_option, state_dir_option
 
 _LAB_TRIALS = 6
@@ -63,6 +64,8 @@ def command(
         raise InputError("give either --lab, or a TOML file that describes your own servers (see docs/experiments.md)")
     if file and parallelism:
         raise InputError("--parallelism is for --lab: your own engine is split as it is")
+    if lab:
+        require_extra("lab", "experiment --lab")
     import msgspec
 
     from stallscope.lab.errors import LabError

@@ -1,7 +1,6 @@
 """The lab as a site: a server over three emulated nodes, and a replica on a fourth."""
 
 import contextlib
-import importlib.util
 import random
 import time
 import uuid
@@ -55,9 +54,6 @@ _MAX_TOKENS = 12
 
 
 def run_in_lab(experiment: Experiment, transitions: Sequence[str], kinds: Sequence[Parallelism], count: int) -> None:
-    for name in ("torch", "safetensors"):
-        if not importlib.util.find_spec(name):
-            raise ModuleNotFoundError(name=name)
     order = random.Random(experiment.seed)
     experiment.notes.append(_EMULATED)
     with_replica = count >= len(WAYS) and any(trial.late_peer for each in transitions for trial in _KINDS[each])
