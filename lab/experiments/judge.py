@@ -73,7 +73,8 @@ def judge(recording: Path, series: Series) -> tuple[list[Result], Explanation]:
 
 def _result(series: Series, seen: Observation, stalls: list[Stall], start_ns: int, counts: Counts) -> Result:
     trial, sham = seen.trial, seen.trial.transition == SHAM
-    causes = _ANY_TRANSITION if sham else CHANGES[trial.change].causes
+    change = CHANGES[trial.change]
+    causes = _ANY_TRANSITION if sham else change.causes + (() if series.in_lab else change.lookalikes)
     right = [stall for stall in stalls if _node(stall) == trial.node and stall.cause in causes]
     lead = max(right or stalls, key=lambda stall: stall.lost_ns, default=None)
     # A sham passes on the bare blame: nothing else that a real trial needs may hide a false one.

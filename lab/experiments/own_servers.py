@@ -81,6 +81,8 @@ class OwnServers:
                     stack.close()
                     self._keeper.revive(self.load)
                 raise
+        if means and means.can_kill and means.opposite:
+            self._keeper.revive(self.load)  # putting the mode back may have bounced the link once more
 
     def cause(self, trial: Trial) -> int:
         if trial.transition == SHAM:

@@ -21,6 +21,8 @@ class Change(NamedTuple):
     transition: str
     title: str
     causes: tuple[str, ...] = ()  # what the analysis may rightly call it
+    # Likewise, on real servers. A link that comes back as it was shows nothing but its loss of carrier.
+    lookalikes: tuple[str, ...] = ()
 
 
 CHANGES = {
@@ -28,8 +30,8 @@ CHANGES = {
     "gpu-clock": Change("frequency", "GPU clock", ("gpu_clock",)),
     "wifi": Change("link-power-save", "Wi-Fi power save", ("link_power_save",)),
     # Many adapters renegotiate when EEE is switched.
-    "eee": Change("link-power-save", "EEE", ("link_power_save", "link_renegotiation")),
-    "renegotiation": Change("link-power-save", "renegotiation", ("link_renegotiation",)),
+    "eee": Change("link-power-save", "EEE", ("link_power_save", "link_renegotiation"), ("link_down",)),
+    "renegotiation": Change("link-power-save", "renegotiation", ("link_renegotiation",), ("link_down",)),
     "sleep": Change("suspend", "sleep", ("suspend",)),
     "power-off": Change("node-loss", "power cut", ("node_lost",)),
     "network-cut": Change("node-loss", "network cut", ("node_lost", "link_down")),
