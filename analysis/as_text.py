@@ -83,7 +83,7 @@ def stall_rows(stall: Stall, bubbles: Sequence[Bubble]) -> Iterator[Row]:
 
 
 def finding_headline(finding: Finding) -> str:
-    return f"Slow throughout{_on(finding.origin)}: {finding.kind.replace('_', ' ')}"
+    return f"Slow throughout{_on(finding.origin)}: {finding.title or finding.kind.replace('_', ' ')}"
 
 
 def finding_rows(finding: Finding) -> list[Row]:

@@ -7,6 +7,7 @@ import numpy as np
 
 from .arrays import MS, SECOND, Array, Spans
 from .episodes import find_episodes
+from .errands import expose_errands
 from .hangs import find_hangs
 from .job import Job, Rank, op_name
 from .model import Cost, Delay, Phase, Suspect, Waiter
@@ -26,8 +27,12 @@ class TracedRun:
     def __init__(self, job: Job) -> None:
         self.job = job
         self.timelines = {rank: timeline for rank in job.ranks if (timeline := build_timeline(job, rank))}
+        expose_errands(list(self.timelines.values()))
         self.idle = idle_spans(list(self.timelines.values()))
         self.step_ns = int(np.median([timeline.step_ns for timeline in self.timelines.values()] or [0]))
+        # Without marks, a whole epoch repeats just as a token does. Pauses that are epochs apart are not one stall.
+        turn_ns = np.median([t.step_ns / t.step_turns for t in self.timelines.values()] or [0])
+        self.gap_ns = min(2 * self.step_ns, max(int(8 * turn_ns), 600 * MS))
         self._computes: list[_Piece] = []
         self._transfers: list[_Piece] = []
         floors_ns = []
@@ -64,7 +69,7 @@ class TracedRun:
         for hang, stuck in self._hangs:
             if hang.start_ns < end_ns and hang.end_ns > start_ns:
                 # A rank's long wait may have ended well, just before the group broke.
-                waiters = {waiter.rank: waiter for waiter in (*slowed.waiters, *stuck) if waiter.rank is not origin}
+                waiters = {waiter.rank: waiter for waiter in (*slowed.waiters, *stuck) if not _is(waiter.rank, origin)}
                 return Cost(end_ns - start_ns, tuple(sorted(waiters.values(), key=lambda w: w.rank.number or 0)))
         return slowed
 
@@ -78,7 +83,7 @@ class TracedRun:
             turn_ns, wait_ns = self._excess(timeline, turns)
             lags_ns.append(turn_ns.sum())
             wait_ns = wait_ns * (timeline.column("begin_ns", turns) < end_ns)
-            if rank is not origin and wait_ns.sum() > 0:
+            if not _is(rank, origin) and wait_ns.sum() > 0:
                 op = int(np.argmax(np.bincount(timeline.column("op", turns), wait_ns)))
                 found.append(Waiter(rank, op_name(op), min(int(wait_ns.sum()), end_ns - start_ns)))
         lost_ns = int(np.median(lags_ns or [0]))
@@ -126,6 +131,7 @@ class TracedRun:
         start_ns, end_ns = timeline.compute(turns)
         usual_ns = timeline.usual_compute_ns[turns]
         cpu_ns, usual_cpu_ns = timeline.cpu_ns(turns), timeline.usual_cpu_ns[timeline.kind[turns]]
+        usual_cpu_ns = np.minimum(np.where(np.isnan(usual_cpu_ns), cpu_ns, usual_cpu_ns), usual_ns)
         measured = not np.isnan(cpu_ns[np.argmax(end_ns - start_ns)])
         calm = self._calm_turns(timeline, turns[0], turns[-1] + 1)
         rested_ns, woke_ns = self._last_rest(timeline, int(turns[0]), int(start_ns[0]))
@@ -135,7 +141,7 @@ class TracedRun:
             Spans.of(*timeline.compute(calm)),
             late=True,
             cpu_ns=int(np.nansum(cpu_ns)) if measured else None,
-            usual_cpu_ns=int(np.nansum(np.where(np.isnan(usual_cpu_ns), cpu_ns, usual_cpu_ns))) if measured else None,
+            usual_cpu_ns=int(np.nansum(usual_cpu_ns)) if measured else None,
             on_gpu=bool(timeline.column("on_gpu", turns).any()),
             idle_before_ns=rested_ns,
             woke_ns=woke_ns,
@@ -202,6 +208,11 @@ class TracedRun:
         if excess_ns[ratio > 1].sum() * 2 >= excess_ns.sum():
             return float(ratio.max())
         return self.job.prompt_ratio(*_window(timeline.compute(turns)))
+
+
+def _is(rank: Rank, origin: Rank | None) -> bool:
+    """Also in a later process, after a restart."""
+    return origin is not None and rank.number == origin.number
 
 
 def _window(intervals: tuple[Array, Array]) -> tuple[int, int]:

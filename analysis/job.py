@@ -65,6 +65,13 @@ class Group(NamedTuple):
     ranks: tuple[int, ...]
 
 
+class Ending(NamedTuple):
+    """An interpreter's own decision to end, which may come seconds before its process has gone."""
+
+    time_ns: int
+    exception: str | None  # the class of the one that nothing caught
+
+
 @dataclass(eq=False)
 class Rank:
     """One process of a job. A restarted rank is a second Rank with the same number."""
@@ -78,6 +85,8 @@ class Rank:
         default_factory=lambda: Table(**{name: np.empty(0, kind) for name, kind in OPERATION_COLUMNS.items()})
     )
     collections: Spans = field(default_factory=lambda: Spans.of([], []))  # of garbage
+    loading: Spans = field(default_factory=lambda: Spans.of([], []))  # inside a DataLoader
+    ending: Ending | None = None
     # MARK_COLUMNS, from the events that begin and end each mark. `end_ns` is NEVER while it is open.
     requests: Table = field(default_factory=no_marks)
     steps: Table = field(default_factory=no_marks)
@@ -126,8 +135,12 @@ class Rank:
     def halts(self) -> Spans:
         """When it could not work, whatever it was about to do."""
         long = self.collections.end_ns - self.collections.start_ns >= 50 * MS
-        parts = [Spans(self.collections.start_ns[long], self.collections.end_ns[long])]
-        parts += [self.node.asleep, self.node.paused] if self.node else []
+        return Spans.union([self.stops, Spans(self.collections.start_ns[long], self.collections.end_ns[long])])
+
+    @cached_property
+    def stops(self) -> Spans:
+        """The halts that came from outside its process."""
+        parts = [self.node.asleep, self.node.paused] if self.node else []
         return Spans.union(parts + ([self.source.stopped] if self.source else []))
 
 

@@ -33,6 +33,10 @@ class Suspect:
     woke_ns: int | None = None  # when that ended; None if the delay began with it
 
 
+OWN_CODE = "its own code"
+"""In place of an operation, for a rank that waited by other means, such as a socket or a lock."""
+
+
 class Waiter(NamedTuple):
     rank: Rank
     op: str
@@ -67,6 +71,7 @@ class Run(Protocol):
 
     job: Job
     step_ns: int  # what a step or token usually takes
+    gap_ns: int  # delays that are no further apart may be one stall
     floor_ns: int  # smaller losses are noise
 
     def delays(self) -> Iterable[Delay]: ...
@@ -104,3 +109,4 @@ class Finding:
     origin: Rank | None
     evidence: tuple[str, ...]
     next_step: str
+    title: str | None = None  # where the kind's own name would mislead

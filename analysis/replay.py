@@ -9,7 +9,7 @@ import numpy as np
 from .arrays import Array, Spans, Table, codes
 from .delays import TracedRun
 from .job import Outcome
-from .model import Run, Stall
+from .model import OWN_CODE, Run, Stall
 from .timeline import Timeline
 
 _MAX_TURNS = 20_000
@@ -77,7 +77,12 @@ def _spared_ns(timeline: Timeline, turns: slice, stalls: list[Stall], in_transfe
         start_ns, end_ns = intervals
         return np.asarray((end_ns - start_ns - usual_ns[turns]) * (during.covered_ns(start_ns, end_ns + 1) > 0))
 
-    own = [stall for stall in stalls if stall.origin in (None, timeline.rank)]
+    own = [
+        stall
+        for stall in stalls
+        if stall.origin in (None, timeline.rank)
+        or any(w.rank is timeline.rank and w.op == OWN_CODE for w in stall.waiters)
+    ]
     return (
         excess_ns(timeline.compute(turns), timeline.usual_compute_ns, own),
         excess_ns(timeline.transfer(turns), timeline.usual_transfer_ns, in_transfer),

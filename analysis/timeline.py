@@ -16,6 +16,8 @@ from . import baseline
 from .arrays import MS, Array, Spans, codes, groups, mix, runs
 from .job import NEVER, Job, Outcome, Rank, is_message
 
+_SETTLED_TURNS = 16
+
 
 @dataclass(eq=False)
 class Timeline:
@@ -28,6 +30,7 @@ class Timeline:
     step_turns: int
     kind: Array = field(init=False)  # turns of one kind do the same work
     idle: Array = field(init=False)  # the compute is time between requests
+    under_way: Array = field(init=False)  # it is neither that, nor start-up, nor what follows a failure
     compute_ns: Array = field(init=False)
     usual_compute_ns: Array = field(init=False)
     usual_transfer_ns: Array = field(init=False)
@@ -125,13 +128,14 @@ def _learn_compute(job: Job, timeline: Timeline, work: _Work) -> None:
     # Neither a failed operation nor what follows it is ordinary work, and a new group begins by warming up.
     ordinary = work.done[earlier] & (work.world == work.world[earlier]) & (earlier != np.arange(len(earlier)))
     ordinary &= ~timeline.idle
+    timeline.under_way = ordinary & ~_starting(timeline.kind, work.world)
     teaches = ordinary & (timeline.work_ratio == 1)
     by_kind = groups(timeline.kind)
     timeline.usual_cpu_ns = _usual_by_kind(by_kind, cpu_ns, teaches & ~np.isnan(cpu_ns))
     usual_ns = _usual_by_kind(by_kind, timeline.compute_ns, teaches)[timeline.kind]
     family, _ = codes(mix(work.shape[earlier], work.shape))
     _bound_rare_sizes(usual_ns, timeline.compute_ns, family, np.maximum(work.size_ratio, work.size_ratio[earlier]))
-    usual_ns[~ordinary | _warming_up(family, work.world, timeline.step_turns)] = np.nan
+    usual_ns[~ordinary | _warming_up(family, work.world, timeline.step_turns, timeline.compute_ns, usual_ns)] = np.nan
     timeline.usual_compute_ns = _or_all_but_halts(usual_ns, timeline.compute, timeline)
 
 
@@ -140,7 +144,7 @@ def _learn_transfer(job: Job, timeline: Timeline, work: _Work) -> None:
     teaches = work.done & (timeline.work_ratio == 1)
     usual_ns = _usual_by_kind(groups(work.sized_shape), actual_ns, teaches)[work.sized_shape]
     _bound_rare_sizes(usual_ns, actual_ns, work.shape, work.size_ratio)
-    usual_ns[_warming_up(work.shape, work.world, timeline.step_turns)] = np.nan
+    usual_ns[_warming_up(work.shape, work.world, timeline.step_turns, actual_ns, usual_ns)] = np.nan
     if job.serving is not None:
         usual_ns[job.serving.covered_ns(*timeline.transfer()) * 2 < actual_ns] = np.nan
     usual_ns = _or_all_but_halts(usual_ns, timeline.transfer, timeline)
@@ -183,21 +187,40 @@ def _bound_rare_sizes(usual_ns: Array, actual_ns: Array, family: Array, size_rat
             usual_ns[turns] = np.minimum(actual_ns[turns], 1.5 * np.maximum(scaled_ns, least_ns) + 10 * MS)
 
 
-def _warming_up(family: Array, world: Array, step_turns: int) -> Array:
+def _warming_up(family: Array, world: Array, step_turns: int, actual_ns: Array, usual_ns: Array) -> Array:
     """The first time that any work is done it may load, compile or connect."""
     first, firsts = np.zeros(len(world), bool), np.zeros(int(family.max()) + 1, np.int32)
     firsts[family[::-1]] = np.arange(len(family), dtype=np.int32)[::-1]  # of repeated places, the last write stays
     first[firsts] = True
-    for turn in [0, *(np.flatnonzero(np.diff(world)) + 1)]:
-        first[turn : turn + step_turns + 1] = True
+    for turn in _world_starts(world):
+        # What repeats may be a whole epoch, so the first ends early if the usual pace has set in.
+        step = slice(turn, turn + step_turns + 1)
+        starts, lasts = runs(np.flatnonzero(actual_ns[step] <= 1.5 * usual_ns[step] + MS))
+        first[turn : turn + min(starts[lasts - starts >= _SETTLED_TURNS] + _SETTLED_TURNS, default=step_turns + 1)] = (
+            True
+        )
     return first
+
+
+def _world_starts(world: Array) -> list[int]:
+    return [0, *(np.flatnonzero(np.diff(world)) + 1)]
+
+
+def _starting(kind: Array, world: Array) -> Array:
+    """Each group's turns up to its first of the commonest kind."""
+    starting, common = np.zeros(len(kind), bool), kind == np.argmax(np.bincount(kind))
+    firsts = _world_starts(world)
+    for first, stop in zip(firsts, [*firsts[1:], len(kind)], strict=True):
+        starting[first : first + int(np.argmax(common[first:stop])) + 1] = True
+    return starting
 
 
 def _or_all_but_halts(usual_ns: Array, part: Callable[[Array], tuple[Array, Array]], timeline: Timeline) -> Array:
     """Where nothing is known of the work, only the time for which the rank was plainly halted counts as excess."""
     turns = np.flatnonzero(np.isnan(usual_ns))
     (start_ns, end_ns), rank = part(turns), timeline.rank
-    halted_ns = rank.halts.covered_ns(start_ns, end_ns)
+    # Loading a model makes garbage, and collecting it is part of starting.
+    halted_ns = np.where(timeline.under_way[turns], *(s.covered_ns(start_ns, end_ns) for s in (rank.halts, rank.stops)))
     if (idle := timeline.idle[turns]).any():
         # A halt between requests costs nothing, unless work was waiting for it to end. Nor does a disk.
         busy = Spans.union([rank.halts, *([rank.source.on_disk] if rank.source else [])])
@@ -216,6 +239,8 @@ def _between_requests(job: Job, timeline: Timeline, cpu_ns: Array, size_ratio: A
     idle = np.zeros(len(timeline), bool)
     if not asleep.any():
         return idle
+    sleeps = np.flatnonzero(asleep)
+    asleep[sleeps] = timeline.rank.loading.covered_ns(*timeline.compute(sleeps)) < compute_ns[sleeps] / 2
     prompts, _ = runs(np.flatnonzero(size_ratio >= 2))
     if len(prompts) < len(timeline) / 8 and _rarer_than_steps(prompts):
         for lead in range(4):

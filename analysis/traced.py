@@ -9,7 +9,7 @@ from stallscope.core.records import EVENT
 from stallscope.tracer.events import Op, Type
 
 from .arrays import Array, Spans, Table
-from .job import MARK_COLUMNS, NEVER, OPERATION_COLUMNS, Group, Job, Outcome, Rank
+from .job import MARK_COLUMNS, NEVER, OPERATION_COLUMNS, Ending, Group, Job, Outcome, Rank
 from .reader import dtype_of
 from .recording import Recording, Source
 
@@ -125,6 +125,10 @@ def _read_marks(rank: Rank, events: Array) -> None:
     whole = (gc["type"] == Type.GC_BEGIN) & np.append(gc["type"][1:] == Type.GC_END, True)[: len(gc)]
     rank.collections = Spans.of(gc["boot_ns"][whole], ends_ns[: len(gc)][whole])
     tokens = of(Type.TOKEN)
+    loads = _marks(of(Type.LOAD_BEGIN), of(Type.LOAD_END), tokens[:0])
+    rank.loading = Spans.of(loads["start_ns"], np.where(loads["end_ns"] == NEVER, rank.last_seen_ns, loads["end_ns"]))
+    if rank.source and len(endings := of(Type.EXIT)):
+        rank.ending = Ending(int(endings["boot_ns"][0]), rank.source.labels.get(int(endings["note"][0])))
     rank.tokens = Table(time_ns=tokens["boot_ns"].copy(), size=tokens["size"].copy(), id=tokens["id"].copy())
     rank.requests = _marks(of(Type.REQUEST_BEGIN), of(Type.REQUEST_END), tokens)
     rank.steps = _marks(of(Type.STEP_BEGIN), of(Type.STEP_END), tokens[:0])

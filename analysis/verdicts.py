@@ -1,13 +1,14 @@
 """Names the cause of each delay, and joins those that are one stall."""
 
-from dataclasses import dataclass, replace
+from bisect import bisect_left
+from dataclasses import dataclass, field, replace
 
 from .arrays import MS, Spans
 from .causes import BY_NAME, CAUSES
 from .causes.cause import Answer, Cause, Found, RuledOut, Unchecked
 from .job import Rank
 from .links import Links
-from .model import Delay, Dominant, Phase, Run, Stall
+from .model import OWN_CODE, Delay, Dominant, Phase, Run, Stall, Waiter
 from .recording import Recording
 from .scene import Scene
 
@@ -20,6 +21,7 @@ class _Verdict:
     cause: Cause
     found: Found
     origin: Rank | None
+    followers: list[Waiter] = field(default_factory=list)
 
     @property
     def delay(self) -> Delay:
@@ -52,8 +54,8 @@ class _Chain:
 
 def find_stalls(run: Run, recording: Recording) -> list[Stall]:
     verdicts = sorted((_judge(d, recording) for d in run.delays() if d.suspects), key=lambda v: v.delay.start_ns)
-    gap_ns = max(2 * run.step_ns, 150 * MS)
-    chains = _absorb_fringes(_chain(_without_shared_work(verdicts, run), gap_ns), gap_ns)
+    gap_ns = max(run.gap_ns, 150 * MS)
+    chains = _absorb_fringes(_chain(_without_shared_work(_without_followers(verdicts), run), gap_ns), gap_ns)
     return [stall for chain in chains if (stall := _stall(chain, run))]
 
 
@@ -65,6 +67,25 @@ def _judge(delay: Delay, recording: Recording) -> _Verdict:
             scene, found = max(fits, key=lambda fit: (fit[0].suspect.late, fit[1].strength))
             return _Verdict(scene, cause, found, scene.suspect.rank if cause.has_origin and found.sure else None)
     raise AssertionError("the last cause fits every scene")
+
+
+def _without_followers(verdicts: list[_Verdict]) -> list[_Verdict]:
+    """A rank that sleeps while another is held up, and wakes when that one goes on, was waiting for it."""
+    sleepers = {v for v in verdicts if v.cause.name in _VAGUE and v.delay.phase is Phase.COMPUTE and v.scene.slept}
+    holders = sorted((v for v in verdicts if v.origin and v not in sleepers), key=lambda v: v.delay.end_ns)
+    ends_ns, followers = [holder.delay.end_ns for holder in holders], set()
+    for sleeper in sleepers:
+        rank, own, excess_ns = sleeper.scene.suspect.rank, sleeper.scene.suspect.spans, sleeper.scene.excess_ns
+        # Both may have the rest of a step to do before their next operations.
+        reach_ns = sleeper.scene.slack_ns + own.total_ns - excess_ns
+        first, stop = (bisect_left(ends_ns, sleeper.delay.end_ns + way * reach_ns) for way in (-1, 1))
+        for holder in holders[first:stop]:
+            held_ns = min(holder.scene.suspect.spans.overlap_ns(own), holder.scene.excess_ns)
+            if holder.origin is not rank and held_ns >= 0.7 * excess_ns:
+                holder.followers.append(Waiter(rank, OWN_CODE, excess_ns))
+                followers.add(sleeper)
+                break
+    return [verdict for verdict in verdicts if verdict not in followers]
 
 
 def _without_shared_work(verdicts: list[_Verdict], run: Run) -> list[_Verdict]:
@@ -136,9 +157,11 @@ def _stall(chain: _Chain, run: Run) -> Stall | None:
     answers: list[Answer] = [other.judge(scene) for other in CAUSES if other is not cause]
     origin, transition_ns = lead.origin, lead.found.transition_ns
     recovery_ns = _recovery_ns(lead, lost_ns)
-    next_step = cause.next_step.format(
-        node=scene.node.name if origin else "each node", rank=scene.who if origin else "the ranks"
+    one_node = all(rank.node is scene.node for rank in run.job.ranks)
+    next_step = (lead.found.next_step or cause.next_step).format(
+        node=scene.node.name if origin or one_node else "each node", rank=scene.who if origin else "the ranks"
     )
+    waiters = {w.rank: w for w in (*cost.waiters, *lead.followers)}
     dominant: Dominant = "transport" if cause is BY_NAME["unknown"] and not scene.suspect.late else cause.dominant
     return Stall(
         job=run.job,
@@ -153,7 +176,7 @@ def _stall(chain: _Chain, run: Run) -> Stall | None:
         ruled_out=tuple(answer.what for answer in answers if isinstance(answer, RuledOut)),
         unchecked=tuple(answer.what for answer in answers if isinstance(answer, Unchecked)),
         next_step=next_step,
-        waiters=cost.waiters,
+        waiters=tuple(sorted(waiters.values(), key=lambda waiter: waiter.rank.number or 0)),
         transition_ns=transition_ns,
         recovery_ns=recovery_ns,
         split_ns=scene.split_ns() | ({"recovering": recovery_ns} if recovery_ns else {}),

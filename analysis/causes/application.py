@@ -7,6 +7,9 @@ from ..scene import Scene
 from ..words import duration
 from .cause import Answer, Cause, Found
 
+FASTER_LOADER = "give {rank}'s DataLoader more workers, persistent_workers=True, or faster storage"
+FIND_THE_WAIT = "find the sleep, lock, queue or request that {rank} waits for on {node}: py-spy record --idle"
+
 _WIDEST_CPU_RANGE = 15  # 6 GHz down to 400 MHz
 _WIDEST_GPU_RANGE = 8
 
@@ -16,6 +19,10 @@ def judge(scene: Scene) -> Answer:
     if not suspect.late or scene.samples is None:
         return None
     never = ", and never joined the others" if scene.delay.phase is Phase.HANG else ""
+    # A slower processor would have stretched the rest of the step too.
+    if (loading_ns := scene.extra_time_ns(suspect.rank.loading)) >= 0.8 * scene.excess_ns:
+        evidence = f"{scene.who} waited {duration(loading_ns)} longer than usual for its DataLoader{never}"
+        return Found((evidence,), loading_ns, next_step=FASTER_LOADER)
     if processor.worked:
         if processor.clock is None and scene.slowdown <= _WIDEST_CPU_RANGE:
             return None
@@ -35,7 +42,8 @@ def judge(scene: Scene) -> Answer:
     offloads = suspect.usual_cpu_ns is not None and suspect.usual_cpu_ns * 2 < suspect.spans.total_ns - scene.excess_ns
     if offloads and _sustained(scene) and not scene.node.signal(Signal.GPU_UTILIZATION):
         return None
-    return Found((f"{scene.who} slept or waited for {duration(asleep_ns)}, in its own code{never}",), asleep_ns)
+    evidence = f"{scene.who} slept or waited for {duration(asleep_ns)}, in its own code{never}"
+    return Found((evidence,), asleep_ns, next_step=FIND_THE_WAIT)
 
 
 def _sustained(scene: Scene) -> bool:

@@ -12,6 +12,7 @@ class Found(NamedTuple):
     strength: float  # decides between suspects that have the same cause
     transition_ns: int | None = None
     sure: bool = True  # False if naming this suspect, of several alike, would be a guess
+    next_step: str | None = None  # in place of the cause's own
 
 
 class RuledOut(NamedTuple):

@@ -33,6 +33,8 @@ def judge(scene: Scene) -> Answer:
         evidence.append(f"{scene.who} had to send {retransmits} segments again")
         strength += retransmits * MS
     if not evidence:
+        if all(suspect.rank.node is node for suspect in scene.delay.suspects):
+            return RuledOut("network")
         return RuledOut("congestion") if late else Unchecked("congestion (no heartbeats)")
     if links.busier():
         evidence.append(f"far more traffic than usual went through {node.name}'s link")

@@ -8,17 +8,15 @@ from ..model import Phase
 from ..scene import Scene
 from .cause import Answer, Cause, Found
 
+_LAST_WORDS_NS = 3 * SECOND  # from closing its connections to the end of its script
+
 
 def judge(scene: Scene) -> Answer:
     rank, delay = scene.suspect.rank, scene.delay
-    if delay.phase is not Phase.HANG or rank.source is None or (exit_ns := rank.source.exit_ns) is None:
+    if delay.phase is not Phase.HANG or (exit_ns := _left_first_ns(scene)) is None:
         return None
-    # A rank that leaves because its own operation failed, or long after the others began to wait, is a victim.
-    failed = (rank.operations["outcome"] > Outcome.DONE) & (rank.operations["end_ns"] >= delay.start_ns)
-    first_of_all_ns = delay.failed_ns if delay.failed_ns is not None and not delay.timed_out else delay.onset_ns
-    if failed.any() or exit_ns > min(first_of_all_ns, delay.start_ns + 2 * SECOND) + 4 * scene.slack_ns:
-        return None
-    evidence = [f"{scene.who} exited while the others still needed it"]
+    how = f"ended with {rank.ending.exception}" if rank.ending and rank.ending.exception else "exited"
+    evidence = [f"{scene.who} {how} while the others still needed it"]
     if scene.rose(Signal.OOM_KILLS, SECOND):
         evidence.append(f"{scene.node.name} ran out of memory, and the kernel killed a process")
         return Found(tuple(evidence), 1000 * SECOND + delay.end_ns - exit_ns)
@@ -27,6 +25,19 @@ def judge(scene: Scene) -> Answer:
         titles = " and ".join(each.title + (f" on {each.node.name}" if each.node else "") for each in ended[:8])
         return Found((f"{titles} exited too close together to tell which was first",), 0, sure=False)
     return Found(tuple(evidence), delay.end_ns - exit_ns)
+
+
+def _left_first_ns(scene: Scene) -> int | None:
+    """A rank whose own operation failed, or that was ended long after the others began to wait, is a victim."""
+    rank, delay = scene.suspect.rank, scene.delay
+    if ((rank.operations["outcome"] > Outcome.DONE) & (rank.operations["end_ns"] >= delay.start_ns)).any():
+        return None
+    broke_ns = None if delay.timed_out else delay.failed_ns
+    if rank.ending and rank.ending.exception != "KeyboardInterrupt" and scene.suspect.late and broke_ns is not None:
+        return rank.ending.time_ns if rank.ending.time_ns <= broke_ns + _LAST_WORDS_NS else None
+    left_ns = rank.ending.time_ns if rank.ending else rank.source.exit_ns if rank.source else None
+    latest_ns = min(broke_ns or delay.onset_ns, delay.start_ns + 2 * SECOND) + 4 * scene.slack_ns
+    return left_ns if left_ns is not None and left_ns <= latest_ns else None
 
 
 def _exited(rank: Rank) -> bool:

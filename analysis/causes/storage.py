@@ -14,8 +14,9 @@ def judge(scene: Scene) -> Answer:
     # Much of a large write is spent in the kernel, copying.
     busy_with_it = moved_bytes > _SLOW_DISK_BYTES_PER_NS * scene.excess_ns
     if scene.accounts_for(waiting_ns + (waiting_ns > 0) * scene.slack_ns / 3) or busy_with_it:
-        moved = f", and moved {moved_bytes / 1e6:,.1f} MB" if moved_bytes else ""
-        return Found((f"{scene.who} waited {duration(waiting_ns)} for a disk{moved}",), waiting_ns)
+        deeds = [f"read or wrote {moved_bytes / 1e6:,.1f} MB"] if moved_bytes else []
+        deeds += [f"waited {duration(waiting_ns)} for a disk"] if waiting_ns else []
+        return Found((f"{scene.who} {', and '.join(deeds)}",), waiting_ns)
     return RuledOut("storage")
 
 

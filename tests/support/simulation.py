@@ -7,12 +7,13 @@ import random
 import uuid
 from collections import defaultdict
 from dataclasses import dataclass, field
+from itertools import starmap
 
 import numpy as np
 
 from stallscope.analysis.explanation import explain
 from stallscope.core import records
-from stallscope.core.notes import GroupNote, ProcessNote
+from stallscope.core.notes import GroupNote, LabelNote, ProcessNote
 from stallscope.core.records import Incident, Tier
 from stallscope.core.segments import Head, SegmentEncoder
 from stallscope.core.signals import Signal
@@ -20,6 +21,7 @@ from stallscope.tracer.events import EVENT, Op, Type
 
 START_UNIX_NS = 1_800_000_000 * 10**9
 NAMES = ("office", "cellar", "attic", "garage")
+LABELS = {101: "ValueError", 102: "KeyboardInterrupt"}
 TICK_S = 0.04
 STATES = {"cpu": "R", "runnable": "R", "sleep": "S", "disk": "D", "stopped": "T", "gc": "R"}
 
@@ -29,12 +31,13 @@ class Machine:
     name: str
     boot_offset_ns: int
     wall_error_s: float = 0
+    process: str = "100:1"
     recorded: bool = True
     gone_s: float = np.inf  # nothing of it is recorded after this
     exit_s: float | None = None
     work_s: float = 0.02
     slowdowns: list = field(default_factory=list)  # from, to, factor
-    pauses: list = field(default_factory=list)  # at, length, one of STATES
+    pauses: list = field(default_factory=list)  # at, length, one of STATES or "loader"
     signals: dict = field(default_factory=dict)  # (signal, device): value, or a function of time
     counters: dict = field(default_factory=dict)  # a PROCESS column: function of time
     incidents: list = field(default_factory=list)  # from, to, kind, subject
@@ -109,6 +112,11 @@ class Cluster:
 
     def spend(self, rank, length_s, how):
         machine = self[rank]
+        if how == "loader":
+            self.event(rank, Type.LOAD_BEGIN, id=(number := len(machine.events)))
+            self.spend(rank, length_s, "sleep")
+            self.event(rank, Type.LOAD_END, id=number)
+            return
         if how == "gc":
             self.event(rank, Type.GC_BEGIN)
         machine.doing.append((machine.now_s, machine.now_s + length_s, how))
@@ -163,7 +171,7 @@ class Cluster:
             if not machine.recorded:
                 continue
             ticks_s = np.arange(self.chance.uniform(-TICK_S, 0), min(end_s, machine.gone_s), TICK_S).tolist()
-            notes = [ProcessNote(100, "python", "traced")] + [
+            notes = [ProcessNote(100, "python", "traced"), *starmap(LabelNote, LABELS.items())] + [
                 GroupNote(
                     index + 1, "job", f"world{index}", index, "0", everybody[: len(ranks)], ranks.index(rank), "gloo"
                 )
@@ -175,13 +183,13 @@ class Cluster:
             )
             blocks = [
                 job.opening,
-                job.notes("100:1", notes),
+                job.notes(machine.process, notes),
                 job.rows(records.PROCESS, self._process(machine, ticks_s)),
             ]
             if machine.interface:
                 blocks.append(job.rows(records.CONNECTION, self._connections(machine, ticks_s)))
             edges_ns = machine.boot_ns(0), machine.boot_ns(end_s)
-            blocks.append(job.packed(records.EVENT, "100:1", b"".join(machine.events), *edges_ns))
+            blocks.append(job.packed(records.EVENT, machine.process, b"".join(machine.events), *edges_ns))
             (folder / f"{rank}-job.seg").write_bytes(b"".join(blocks))
             blocks = [host.opening] + [host.rows(layout, rows) for layout, rows in self._host(machine, ticks_s) if rows]
             (folder / f"{rank}-host.seg").write_bytes(b"".join(blocks))
@@ -199,13 +207,13 @@ class Cluster:
             names = ("minor_faults", "major_faults", "storage_bytes", "throttled_ns")
             counters = [int(machine.counters.get(name, lambda _: 0)(time_s)) for name in names]
             state = ord(STATES[now[0]] if len(now) else "S")
-            yield machine.boot_ns(time_s), "100:1", state, 0, cpu_ns, queued_ns, cpu_ns, queued_ns, *counters
+            yield machine.boot_ns(time_s), machine.process, state, 0, cpu_ns, queued_ns, cpu_ns, queued_ns, *counters
 
     def _connections(self, machine, ticks_s):
         for count, time_s in enumerate(ticks_s):
             for peer in (peer for peer in self.machines if peer is not machine):
                 ends = (f"10.0.0.{self.machines.index(end) + 1}:5000" for end in (machine, peer))
-                yield machine.boot_ns(time_s), "100:1", *ends, machine.interface, 0, count, count, *[0] * 10
+                yield machine.boot_ns(time_s), machine.process, *ends, machine.interface, 0, count, count, *[0] * 10
 
     def _host(self, machine, ticks_s):
         samples = []
@@ -219,9 +227,9 @@ class Cluster:
                 if value != before
             ]
         yield records.SAMPLE, samples
-        incidents = machine.incidents + [(machine.exit_s, machine.exit_s, Incident.PROCESS_EXIT, "100:1")] * bool(
-            machine.exit_s
-        )
+        incidents = machine.incidents + [
+            (machine.exit_s, machine.exit_s, Incident.PROCESS_EXIT, machine.process)
+        ] * bool(machine.exit_s)
         yield (
             records.INCIDENT,
             [(machine.boot_ns(a), machine.boot_ns(b), kind.value, subject, 0) for a, b, kind, subject in incidents],
