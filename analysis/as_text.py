@@ -61,7 +61,7 @@ def overview(explanation: Explanation) -> str:
 
 def headline(stall: Stall) -> str:
     when = datetime.fromtimestamp(stall.start_ns / 1e9).strftime("%H:%M:%S")
-    lost = f"{duration(stall.lost_ns)} lost" + (" so far" if stall.ongoing else "")
+    lost = f"{duration(stall.lost_ns)} lost" + (" so far" if stall.ongoing and not stall.job.ended else "")
     return f"{lost} at {when}{_on(stall.origin)}: {BY_NAME[stall.cause].title}" + ", a power transition" * stall.power
 
 
@@ -71,7 +71,7 @@ def stall_rows(stall: Stall, bubbles: Sequence[Bubble]) -> Iterator[Row]:
         yield "waited", f"{place(waiter.rank)}, {duration(waiter.waited_ns)} in {waiter.op}"
     if len(stall.waiters) > _MAX_WAITERS:
         yield "waited", f"and {len(stall.waiters) - _MAX_WAITERS} more"
-    if stall.recovery_ns:
+    if stall.recovery_ns and not stall.ongoing:
         event = "" if stall.transition_ns is None else f", after an event of {duration(stall.transition_ns)}"
         yield "recovery", duration(stall.recovery_ns) + event
     if stall.ruled_out:

@@ -143,6 +143,7 @@ class TracedRun:
             cpu_ns=int(np.nansum(cpu_ns)) if measured else None,
             usual_cpu_ns=int(np.nansum(usual_cpu_ns)) if measured else None,
             on_gpu=bool(timeline.column("on_gpu", turns).any()),
+            on_errand=bool(np.isin(turns, timeline.errands).all()),
             idle_before_ns=rested_ns,
             woke_ns=woke_ns,
         )

@@ -34,7 +34,8 @@ def expose_errands(timelines: list[Timeline]) -> None:
     for timeline, turns in candidates.items():
         others_ns = least[np.searchsorted(matches, timeline.column("match", turns))] * paces_ns[timeline]
         alone = timeline.usual_compute_ns[turns] >= _FAR_LONGER * others_ns + ALWAYS_NS
-        timeline.usual_compute_ns[turns[alone]] = others_ns[alone]
+        timeline.errands = turns[alone]
+        timeline.usual_compute_ns[timeline.errands] = others_ns[alone]
 
 
 def _long_and_rare(timeline: Timeline) -> Array:

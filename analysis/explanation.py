@@ -96,5 +96,6 @@ def explain_segments(reader: SegmentReader, window_ns: tuple[int, int] = ALL_TIM
     engines = find_engines(recording, jobs)
     hooked = [job for job in jobs if all(engine.job is not job for engine in engines)]
     runs: list[Run] = [*map(TracedRun, hooked), *map(OutsideRun, engines)]
+    runs = [run for run in runs if any(rank.lived(since_ns, until_ns) for rank in run.job.ranks)]
     stalls = [s for run in runs for s in find_stalls(run, recording) if s.end_ns >= since_ns and s.start_ns <= until_ns]
     return Explanation(recording, runs, sorted(stalls, key=lambda stall: stall.start_ns))

@@ -8,11 +8,12 @@ import numpy as np
 from stallscope.tracer.events import Op
 
 from .arrays import MS, Spans
-from .job import NEVER, Job, Outcome, Rank, op_name
+from .job import NEVER, Job, Outcome, Rank, is_message, op_name
 from .model import Delay, Phase, Suspect, Waiter
 from .timeline import Timeline
 
 _SHORTEST_NS = 500 * MS
+_TOGETHER_NS = 30 * MS  # processes that are killed together are gone within this
 
 
 class _Stuck(NamedTuple):
@@ -35,7 +36,9 @@ def find_hangs(job: Job, timelines: dict[Rank, Timeline]) -> Iterator[tuple[Dela
     for start_ns, end_ns in zip(outages.start_ns.tolist(), outages.end_ns.tolist(), strict=True):
         within = sorted((s for s in stuck if start_ns <= s.begin_ns <= end_ns), key=lambda s: s.begin_ns)
         first_by_rank = {s.rank: s for s in reversed(within)}
-        if any(s.outcome != Outcome.OPEN or _overdue(job, s, timelines.get(s.rank)) for s in within):
+        if any(
+            s.outcome != Outcome.OPEN or _overdue(job, s, timelines.get(s.rank)) or _deserted(job, s) for s in within
+        ):
             yield _hang(job, first_by_rank, timelines, start_ns, end_ns)
 
 
@@ -76,6 +79,16 @@ def _overdue(job: Job, stuck: _Stuck, timeline: Timeline | None) -> bool:
     return not (handed_round and not stuck.column("complete") and same.sum() * timeline.step_turns * 4 <= len(timeline))
 
 
+def _deserted(job: Job, stuck: _Stuck) -> bool:
+    """When one rank dies, a launcher ends the rest before their operations can fail."""
+    if not stuck.rank.source or stuck.rank.source.exit_ns is None or stuck.column("op") <= Op.IRECV:
+        return False
+    exits_ns = (rank.source.exit_ns for rank in _awaited(stuck, job.ranks, stuck.end_ns) if rank.source)
+    return any(
+        exit_ns and stuck.begin_ns - _SHORTEST_NS < exit_ns < stuck.end_ns - _TOGETHER_NS for exit_ns in exits_ns
+    )
+
+
 def _hang(
     job: Job, stuck: dict[Rank, _Stuck], timelines: dict[Rank, Timeline], start_ns: int, end_ns: int
 ) -> tuple[Delay, tuple[Waiter, ...]]:
@@ -86,8 +99,6 @@ def _hang(
     awaited = {rank for s in stuck.values() if s.rank in blocked for rank in _awaited(s, present, until_ns)}
     # The walk back ends at those that are awaited and wait for nobody.
     late = awaited - blocked
-    collectives = {(s.column("match"), s.column("op")) for s in stuck.values() if s.column("op") > Op.IRECV}
-    mismatched = len(collectives) > len({match for match, _ in collectives})
     # In a pipeline, some ranks begin to wait a step before the job as a whole has stopped.
     stopped_ns = max([start_ns, *(_last_done_ns(timelines.get(rank), until_ns) for rank in blocked)])
     spans = Spans.of([stopped_ns], [max(until_ns, stopped_ns + 1)])
@@ -103,7 +114,7 @@ def _hang(
         failed_ns=failed_ns,
         timed_out=any(s.outcome == Outcome.TIMED_OUT for s in stuck.values()),
         ongoing=all(_resumed_ns(job, s) is None for s in stuck.values()),
-        circular=not late and (mismatched or _all_behind_each_other(stuck, present, until_ns)),
+        circular=not late and (_mismatched(stuck) or _all_behind_each_other(stuck, present, until_ns)),
     )
     waiters = (Waiter(s.rank, op_name(s.column("op")), s.end_ns - s.begin_ns) for s in stuck.values())
     return delay, tuple(sorted(waiters, key=lambda waiter: waiter.rank.number or 0))
@@ -119,6 +130,15 @@ def _awaited(stuck: _Stuck, present: list[Rank], until_ns: int) -> set[Rank]:
             if not (issued_ns < until_ns).any():
                 absent.add(rank)
     return absent
+
+
+def _mismatched(stuck: dict[Rank, _Stuck]) -> bool:
+    """Whether ranks made different calls in one place. DDP issues several, and waits only for the last."""
+    calls: set[tuple[int, int]] = set()
+    for operations in (rank.operations for rank in stuck):
+        rows = (operations["outcome"] != Outcome.DONE) & ~is_message(operations["op"])
+        calls.update(zip(operations["match"][rows].tolist(), operations["op"][rows].tolist(), strict=True))
+    return len(calls) > len({match for match, _ in calls})
 
 
 def _all_behind_each_other(stuck: dict[Rank, _Stuck], present: list[Rank], until_ns: int) -> bool:

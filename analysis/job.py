@@ -170,6 +170,10 @@ class Job:
             return 1.0
         return float(requests["size"][reading].max() / np.quantile(requests["size"], 0.5, method="lower"))
 
+    @property
+    def ended(self) -> bool:
+        return all(rank.source and rank.source.exit_ns is not None for rank in self.ranks)
+
     @cached_property
     def last_seen_ns(self) -> int:
         return max(rank.last_seen_ns for rank in self.ranks)

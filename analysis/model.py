@@ -29,6 +29,7 @@ class Suspect:
     cpu_ns: int | None = None
     usual_cpu_ns: int | None = None
     on_gpu: bool = False
+    on_errand: bool = False  # it did work that the others do not have
     idle_before_ns: int = 0  # the length of its last spell with nothing to do
     woke_ns: int | None = None  # when that ended; None if the delay began with it
 

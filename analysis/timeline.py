@@ -35,6 +35,7 @@ class Timeline:
     usual_compute_ns: Array = field(init=False)
     usual_transfer_ns: Array = field(init=False)
     usual_cpu_ns: Array = field(init=False)  # by kind; NaN where not measured
+    errands: Array = field(default_factory=lambda: np.empty(0, int))  # see errands.py
 
     def __len__(self) -> int:
         return len(self.rows)

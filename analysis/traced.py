@@ -139,8 +139,8 @@ def _marks(begins: Array, ends: Array, tokens: Array) -> Table:
     def first_with_same_id(events: Array, field: str) -> Array:
         ids, first = np.unique(events["id"], return_index=True)
         place = np.searchsorted(ids, begins["id"])
-        found = np.append(ids, -1)[place] == begins["id"]
-        return np.where(found, np.append(events[field][first], NEVER)[place], NEVER)
+        found = np.append(ids.astype(np.int64), -1)[place] == begins["id"]
+        return np.where(found, np.append(events[field][first].astype(np.int64), NEVER)[place], NEVER)
 
     columns = {name: begins[name].astype(np.int64) for name in ("size", "seq", "peer", "note")} | {
         "start_ns": begins["boot_ns"].copy(),

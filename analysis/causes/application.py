@@ -9,6 +9,7 @@ from .cause import Answer, Cause, Found
 
 FASTER_LOADER = "give {rank}'s DataLoader more workers, persistent_workers=True, or faster storage"
 FIND_THE_WAIT = "find the sleep, lock, queue or request that {rank} waits for on {node}: py-spy record --idle"
+_SHARE_IT = "share that work of {rank}'s among the ranks, or do it less often"
 
 _WIDEST_CPU_RANGE = 15  # 6 GHz down to 400 MHz
 _WIDEST_GPU_RANGE = 8
@@ -23,6 +24,9 @@ def judge(scene: Scene) -> Answer:
     if (loading_ns := scene.extra_time_ns(suspect.rank.loading)) >= 0.8 * scene.excess_ns:
         evidence = f"{scene.who} waited {duration(loading_ns)} longer than usual for its DataLoader{never}"
         return Found((evidence,), loading_ns, next_step=FASTER_LOADER)
+    if processor.worked and suspect.on_errand:
+        evidence = f"{scene.who} computed for {duration(scene.excess_ns)} where the others have nothing to do"
+        return Found((evidence,), scene.excess_ns, next_step=_SHARE_IT)
     if processor.worked:
         if processor.clock is None and scene.slowdown <= _WIDEST_CPU_RANGE:
             return None

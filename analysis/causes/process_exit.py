@@ -8,6 +8,8 @@ from ..model import Phase
 from ..scene import Scene
 from .cause import Answer, Cause, Found
 
+_READ_IT = "read the traceback in {rank}'s output"
+_EVEN_IT_OUT = "read {rank}'s output; if it ran out of data first, give every rank as many batches"
 _LAST_WORDS_NS = 3 * SECOND  # from closing its connections to the end of its script
 
 
@@ -24,7 +26,8 @@ def judge(scene: Scene) -> Answer:
     if not len(rank.operations) and len(ended := [s.rank for s in delay.suspects if s.late and _exited(s.rank)]) > 1:
         titles = " and ".join(each.title + (f" on {each.node.name}" if each.node else "") for each in ended[:8])
         return Found((f"{titles} exited too close together to tell which was first",), 0, sure=False)
-    return Found(tuple(evidence), delay.end_ns - exit_ns)
+    next_step = None if rank.ending is None else _READ_IT if rank.ending.exception else _EVEN_IT_OUT
+    return Found(tuple(evidence), delay.end_ns - exit_ns, next_step=next_step)
 
 
 def _left_first_ns(scene: Scene) -> int | None:

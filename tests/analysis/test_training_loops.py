@@ -2,10 +2,12 @@
 
 import pytest
 
+from stallscope.analysis.explanation import explain
 from stallscope.analysis.model import OWN_CODE
+from stallscope.analysis.reader import ALL_TIME
 from stallscope.core.signals import Signal
 from stallscope.tracer.events import Op, Type
-from support.simulation import Cluster
+from support.simulation import START_UNIX_NS, Cluster
 
 RANKS = range(3)
 
@@ -136,3 +138,33 @@ def test_an_interpreter_that_takes_seconds_to_go(tmp_path, note, ends_after_s, c
     (stall,) = cluster.explain(tmp_path).stalls
     assert (stall.cause, stall.origin.number) == (cause, 2)
     assert words in stall.evidence[0]
+
+
+@pytest.mark.parametrize(("outlived_s", "expected"), [(0.08, [("process_exit", 2)]), (0.005, [])])
+def test_a_launcher_ends_the_others_at_once(tmp_path, outlived_s, expected):
+    cluster = Cluster().run(5)
+    cluster[2].exit_s = cluster[2].now_s + 0.1
+    for rank in (0, 1):
+        cluster.compute(rank)
+        cluster.enter(rank, Op.ALL_REDUCE)
+        cluster[rank].exit_s = cluster[2].exit_s + outlived_s
+    assert verdicts(cluster.explain(tmp_path, end_s=6)) == expected
+
+
+def test_a_stray_barrier_meets_the_first_of_two_buckets(tmp_path):
+    cluster = Cluster().run(5)
+    for rank in (0, 1):
+        cluster.event(rank, Type.ISSUE, id=10**6, op=Op.ALL_REDUCE, seq=cluster.sequence[rank, False, -1, 1])
+        cluster.sequence[rank, False, -1, 1] += 1
+        cluster.enter(rank, Op.ALL_REDUCE)
+    cluster.enter(2, Op.BARRIER)
+    assert verdicts(cluster.explain(tmp_path, end_s=9)) == [("deadlock", 2)]
+
+
+def test_a_job_that_ended_before_the_window_is_left_out(tmp_path):
+    cluster = Cluster().run(2)
+    for machine in cluster.machines:
+        machine.exit_s = 2.1
+    folder = cluster.write(tmp_path, end_s=9)
+    runs = [explain([folder], (START_UNIX_NS + since_s * 10**9, ALL_TIME[1])).runs for since_s in (1, 5)]
+    assert list(map(len, runs)) == [1, 0]
