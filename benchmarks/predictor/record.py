@@ -1,6 +1,7 @@
 """Runs real models side by side under Poisson load, through the Scheduler, and writes down every batch."""
 
 import contextlib
+import functools
 import os
 import random
 import statistics
@@ -14,25 +15,26 @@ from stallscope.schedulers.inference import Refused, Scheduler
 
 # Fixed before anything was tuned. The offline model is trained on the first two alone.
 OLD, NEW = ("resnet", "distilbert"), ("vit", "roberta", "smollm2")
+CHECKPOINTS = {
+    "resnet": "microsoft/resnet-50",
+    "distilbert": "distilbert/distilbert-base-uncased",
+    "vit": "google/vit-base-patch16-224",
+    "roberta": "FacebookAI/roberta-base",
+    "smollm2": "HuggingFaceTB/SmolLM2-135M-Instruct",
+}
 MAX_BATCH = 4
 OFFERED_LOAD = 0.7  # seconds of work a second, if each request ran alone
 DEADLINE_S = 5.0
 
 
+@functools.cache
 def build(name, on_gpu):
-    """The published architectures, with random weights: dense arithmetic takes as long with any."""
-    t = transformers
-    smollm2 = {"hidden_size": 576, "intermediate_size": 1536, "num_hidden_layers": 30, "vocab_size": 49152}
     side = 224 if on_gpu else 64
-    config = {
-        "resnet": lambda: t.ResNetConfig(),
-        "vit": lambda: t.ViTConfig(image_size=side),
-        "distilbert": lambda: t.DistilBertConfig(),
-        "roberta": lambda: t.RobertaConfig(max_position_embeddings=514),
-        "smollm2": lambda: t.LlamaConfig(**smollm2, num_attention_heads=9, num_key_value_heads=3, use_cache=False),
-    }[name]()
-    with torch.device("cuda" if on_gpu else "cpu"):
-        network = t.AutoModel.from_config(config).eval()
+    network = transformers.AutoModel.from_pretrained(CHECKPOINTS[name], dtype=torch.float32)
+    network = network.to("cuda" if on_gpu else "cpu").eval()
+    for weight in network.parameters():
+        weight.data = weight.data.clone()  # as mapped from the file, they are not aligned
+    options = {"vit": {"interpolate_pos_encoding": True}, "smollm2": {"use_cache": False}}.get(name, {})
     # On a GPU a request is several samples, or the time would go to launching kernels and not to running them.
     if name in ("resnet", "vit"):
         example = torch.randn(16 if on_gpu else 1, 3, side, side, device=network.device)
@@ -40,7 +42,7 @@ def build(name, on_gpu):
         example = torch.randint(5, 1000, (16, 256) if on_gpu else (1, 16), device=network.device)
 
     def model(batch):
-        output = network(batch.flatten(0, 1)).last_hidden_state
+        output = network(batch.flatten(0, 1), **options).last_hidden_state
         return output.flatten(1)[:, :8].reshape(len(batch), -1)
 
     return model, example, sum(weight.numel() for weight in network.parameters() if weight.shape[0] < 20_000)

@@ -20,7 +20,7 @@ class _StartOnly(Predictor):
 
 
 class _NoNewcomers(Predictor):
-    def _newcomers(self, within_s, free_slots):
+    def _newcomers(self, within_s, free_slots, full_s):
         return {}
 
 
@@ -68,6 +68,7 @@ def table(trace):
     rows["  + neighbours that leave, or wait to start"] = replay(trace, _NoNewcomers(priors=plain))
     rows["  + neighbours yet to arrive"] = replay(trace, Predictor(priors=plain))
     rows["  + terms per model and pair, idling, drift"] = replay(trace, Predictor())
+    rows["  + knowing whom the scheduler holds back"] = replay(trace, Predictor(tolerance=trace["tolerance"]))
     rows["stallscope, as forecast live"] = np.array([each["expected_s"] for each in trace["batches"]])
     rows["in hindsight: static linear"] = lifetime.frozen()
     rows["in hindsight: online RLS"] = lifetime.rls()

@@ -15,6 +15,8 @@ from .predictor import Forecast, Predictor, Run
 Ticket = TypeVar("Ticket")
 
 _LOOKAHEAD = 16  # waiting jobs that are planned for, among those with the same choice of devices
+_SAMPLED, _SAMPLED_PER_SLOT = 64, 16  # waiting jobs that stand for a longer queue, in an admission
+_GOLDEN = (math.sqrt(5) - 1) / 2
 _RETEST_S = 10.0
 _LEAST_RETRY_S = 0.05
 
@@ -33,7 +35,6 @@ class Device:
 
     name: str
     predictor: Predictor
-    tolerance: float = math.inf  # the share by which a job that has time may push a running batch past its forecast
     opens_in_s: float = 0.0  # above 0 it starts nothing; infinite if waiting for it is of no use
     doubt_s: float = 0.0  # counts against it in placement, and never towards a refusal
     deadlines_s: dict[Run, float] = field(default_factory=dict)
@@ -97,8 +98,8 @@ class _Slots(dict[Device, list[float]]):
     def wait_s(self, device: Device) -> float:
         return 0.0 if device.has_room and device not in self else self[device][0]
 
-    def take(self, device: Device, job: Job[Ticket]) -> None:
-        heapq.heapreplace(self[device], self[device][0] + job.slot_s.get(device, 0.0))
+    def take(self, device: Device, job: Job[Ticket], times: float = 1) -> None:
+        heapq.heapreplace(self[device], self[device][0] + times * job.slot_s.get(device, 0.0))
 
 
 class Core(Generic[Ticket]):
@@ -112,16 +113,21 @@ class Core(Generic[Ticket]):
 
     def submit(self, job: Job[Ticket], now_s: float) -> None:
         """Raises Refused if even a lucky run would be late."""
-        place = bisect.bisect(self.waiting, job.deadline_s, key=lambda other: other.deadline_s)
         slots = _Slots(now_s)
-        for ahead in self.waiting[:place] if job.deadline_s < math.inf else ():
-            slots.take(min(ahead.devices, key=slots.wait_s), ahead)
-        options = _options(job, slots, now_s)
-        if not options:
+        if all(device.opens_in_s == math.inf for device in job.devices):
             raise _unavailable()
-        wait_s = min(option.wait_s for option in options)
         if len(self.waiting) >= self._max_waiting:
+            wait_s = min(map(slots.wait_s, job.devices))
             raise Refused("overloaded", f"{len(self.waiting)} requests are waiting already", wait_s)
+        place = bisect.bisect(self.waiting, job.deadline_s, key=lambda other: other.deadline_s)
+        if place and job.deadline_s < math.inf:
+            count = min(place, _SAMPLED + _SAMPLED_PER_SLOT * sum(device.predictor.slots for device in job.devices))
+            for number in range(count):
+                # One from each stretch of the queue, at places that no rhythm in the requests can follow.
+                ahead = self.waiting[int((number + number * _GOLDEN % 1) * place / count)]
+                slots.take(min(ahead.devices, key=slots.wait_s), ahead, place / count)
+        options = _options(job, slots, now_s)
+        wait_s = min(option.wait_s for option in options)
         soonest_s = min(option.wait_s + option.forecast.lower_s for option in options)
         if now_s + soonest_s <= job.deadline_s:
             # Behind others it needs an even chance: long shots would fill the slots with work that ends up late.
@@ -220,7 +226,7 @@ def _harms(device: Device, work: Work, forecast: Forecast, left_s: float, now_s:
         age_s = now_s - run.began_s
         # A batch that is far past its forecast anyway may be stuck, and must not keep the others out.
         on_course = upper_s < math.inf and age_s + without_s[run] < 2 * expected_s
-        pushed = with_s[run] > max((1 + device.tolerance) * expected_s - age_s, 1.02 * without_s[run])
+        pushed = with_s[run] > max((1 + device.predictor.tolerance) * expected_s - age_s, 1.02 * without_s[run])
         if on_course and pushed and without_s[run] + forecast.upper_s <= left_s:
             return True
     return False

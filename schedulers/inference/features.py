@@ -22,7 +22,7 @@ LEVEL = ("level",)
 PRIORS = {
     "model": Prior(0.0, 10.0, 0.004),
     "size": Prior(0.8, 0.3),
-    "bend": Prior(0.0, 0.15, 0.002),  # of the curve over sizes, at one power of two
+    "bend": Prior(0.0, 0.15, 0.002, most=128),  # of the curve over sizes, at one power of two
     "idle": Prior(0.0, 0.2, 0.002),
     "level": Prior(0.0, 0.15),  # whatever else slows the whole device just now, such as another program
     "slowdown": Prior(1.0, 0.3, 0.005),
@@ -32,7 +32,7 @@ PRIORS = {
     "crowd": Prior(0.5, 0.4, 0.004),
     "suffers": Prior(0.0, 0.2, 0.002),
     "presses": Prior(0.0, 0.2, 0.002),
-    "beside": Prior(0.0, 0.15, 0.002),
+    "beside": Prior(0.0, 0.15, 0.002, most=64),  # or an update would cost the fourth power of the models
 }
 _COOLING_S = 0.5
 _WARMING_S = 5.0

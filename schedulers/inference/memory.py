@@ -13,7 +13,7 @@ from stallscope.core.errors import InputError
 from .predictor import Predictor
 
 SAVE_PERIOD_S = 60.0
-_KIND, _FORMAT = "stallscope latencies", 1
+_KIND, _FORMAT = "stallscope latencies", 2
 _log = logging.getLogger(__name__)
 
 

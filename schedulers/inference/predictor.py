@@ -16,10 +16,12 @@ from .regression import Feature, Prior, Regression
 
 _UNKNOWN_S = 0.01  # for a model never seen: little, so that it gets tried
 _LEVEL_FADES_S = 10.0
+_UNREST_STEP, _MOST_UNREST = 0.15, 4.0
 _ARRIVALS_FADE_S = 10.0
 _SAME_MOMENT_S = 0.001
 _LOAD_FADES_S = 0.5
 _LEAST_LEFT = 0.1  # of what it has had already: a batch that overruns is not about to end at every moment
+_LET_IN = 0.3  # of the tolerance: what newcomers use of it, at most, on average
 _MAX_CHANGES = 8  # of neighbours, in one forecast
 _ERRORS_KEPT, _ERRORS_NEEDED = 500, 40
 
@@ -53,12 +55,17 @@ class Run:
 
 
 class Predictor:
-    """For one thread at a time. All times are seconds on one monotonic clock of the caller's."""
+    """For one thread at a time. All times are seconds on one monotonic clock of the caller's.
 
-    def __init__(self, slots: int = 2, quantile: float = 0.95, priors: Mapping[str, Prior] = PRIORS) -> None:
+    `tolerance` is the share by which the caller lets later batches push a running one past its forecast.
+    """
+
+    def __init__(
+        self, slots: int = 2, quantile: float = 0.95, tolerance: float = math.inf, priors: Mapping[str, Prior] = PRIORS
+    ) -> None:
         if not 0.5 < quantile < 1:
             raise ValueError(f"the quantile must lie between 0.5 and 1, and is {quantile}")
-        self.slots, self._quantile = slots, quantile
+        self.slots, self.tolerance, self._quantile = slots, tolerance, quantile
         self.regression = Regression(priors)
         self.runs: dict[Run, None] = {}
         self._running: Counter[str] = Counter()
@@ -70,6 +77,7 @@ class Predictor:
         self._spread: tuple[float, float] | None = None  # of those, below and above
         self._arrivals: dict[str, tuple[float, float]] = {}  # by model: recent batches, and the seconds they needed
         self._open_s = 0.0  # recent time with a slot free beside a batch
+        self._unrest, self._surprise = 1.0, 0.0  # how much the level wanders, over its prior; and the last error
         self._load = 0.0
         self._now_s = self._faded_s = self._changed_s = -math.inf
 
@@ -144,7 +152,8 @@ class Predictor:
             for feature, total in clock.exposure.items():
                 if exposure := total - then.exposure.get(feature, 0.0):
                     features[feature] = exposure / earned_s
-            self.regression.update(features, math.log(earned_s) + (clock.slowness - then.slowness) / earned_s)
+            needed = math.log(earned_s) + (clock.slowness - then.slowness) / earned_s
+            self._gauge_unrest(self.regression.update(features, needed))
             self._seen.add(model)
             self._score(run.forecast, now_s - run.began_s)
         del self.runs[run]
@@ -154,11 +163,12 @@ class Predictor:
         self._changed_s = now_s
 
     def state(self) -> dict[str, Any]:
-        return {**self.regression.state(), "seen": sorted(self._seen), "errors": list(self._errors)}
+        own = {"seen": sorted(self._seen), "errors": list(self._errors), "unrest": self._unrest}
+        return self.regression.state() | own
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self.regression.restore(state)
-        self._seen = set(state["seen"])
+        self._seen, self._unrest = set(state["seen"]), float(state["unrest"])
         self._errors.extend(map(float, state["errors"]))
         self._calibrate()
 
@@ -179,12 +189,12 @@ class Predictor:
         self._arrivals = {model: (n * kept, s * kept) for model, (n, s) in self._arrivals.items() if n * kept > 0.01}
         if now_s > self._faded_s + _LEVEL_FADES_S / 200:
             # A device that was slow gets no work to show that it has recovered.
-            self.regression.fade(LEVEL, math.exp((self._faded_s - now_s) / _LEVEL_FADES_S))
+            self.regression.fade(LEVEL, math.exp((self._faded_s - now_s) / _LEVEL_FADES_S), self._unrest)
             self._faded_s = now_s
         self._now_s = now_s
 
     def _play(self, model: str, needs_s: float, waiting: Sequence[Work]) -> float:
-        running, elapsed_s, queue = self._with(model), 0.0, deque(waiting)
+        running, elapsed_s, full_s, queue = self._with(model), 0.0, 0.0, deque(waiting)
         others = [(self._left_s(run), run.work.model) for run in self.runs]
         if len(others) >= self.slots:  # it will have to wait for one of them
             running[others.pop(others.index(min(others)))[1]] -= 1
@@ -199,24 +209,30 @@ class Predictor:
             step_s, first = min((left_s * stretch[each], place) for place, (left_s, each) in enumerate(others))
             if step_s >= needs_s * stretch[model]:
                 break
+            full_s += step_s * (len(others) + 1 >= self.slots)
             running[others.pop(first)[1]] -= 1
             others = [(left_s - step_s / stretch[each], each) for left_s, each in others]
             needs_s -= step_s / stretch[model]
             elapsed_s += step_s
-        if len(others) + 1 < self.slots:
-            for each, count in self._newcomers(needs_s, self.slots - len(others) - 1).items():
-                running[each] = running.get(each, 0) + count
-        return elapsed_s + needs_s * self._stretch(model, running)
+        known_s = elapsed_s + needs_s * self._stretch(model, running)
+        if len(others) + 1 >= self.slots or not self._arrivals:
+            return known_s
+        for each, count in self._newcomers(needs_s, self.slots - len(others) - 1, full_s).items():
+            running[each] = running.get(each, 0) + count
+        # Were the forecast to make room for newcomers that the caller can hold back, it would let more of them in.
+        return min(elapsed_s + needs_s * self._stretch(model, running), known_s * (1 + self.tolerance * _LET_IN))
 
-    def _newcomers(self, within_s: float, free_slots: int) -> dict[str, float]:
-        """How many batches that have not arrived yet will run, on average over the coming time."""
-        count, needed_s = (sum(column) for column in zip((0.0, 0.0), *self._arrivals.values(), strict=True))
-        if not count:
-            return {}
+    def _newcomers(self, within_s: float, free_slots: int, full_s: float) -> dict[str, float]:
+        """How many batches that have not arrived yet will run, on average over the coming time.
+
+        Before that time, the device has had no slot free for `full_s`.
+        """
+        count, needed_s = (sum(column) for column in zip(*self._arrivals.values(), strict=True))
         # Free slots fill at the recent rate, and empty again as their batches end.
         filling = count / (self._open_s + _ARRIVALS_FADE_S / 100)
         settling = filling / free_slots + count / needed_s
-        present = filling / settling * (1 + math.expm1(-settling * within_s) / (settling * within_s))
+        at_first, at_last = -math.expm1(-filling * full_s), filling / settling
+        present = at_last + (at_last - at_first) * math.expm1(-settling * within_s) / (settling * within_s)
         return {model: present * own_s / needed_s for model, (_, own_s) in self._arrivals.items()}
 
     def _with(self, model: str) -> dict[str, float]:
@@ -231,6 +247,12 @@ class Predictor:
 
     def _idle_s(self, now_s: float) -> float:
         return 0.0 if self.runs else now_s - self._changed_s
+
+    def _gauge_unrest(self, surprise: float) -> None:
+        """Errors that come in runs show that the level moves faster than it is followed, as on a shared machine."""
+        surprise = min(max(surprise, -2.0), 2.0)
+        unrest = self._unrest * math.exp(_UNREST_STEP * surprise * self._surprise)
+        self._unrest, self._surprise = min(max(unrest, 1.0), _MOST_UNREST), surprise
 
     def _score(self, forecast: Forecast, took_s: float) -> None:
         if forecast.upper_s < math.inf and took_s > 0:

@@ -78,7 +78,7 @@ class Scheduler:
         if not tolerance >= 0:
             raise ValueError(f"tolerance must be 0 or more, and is {tolerance}")
         self._describe, self._on_batch, self._state_dir = lanes.describe, on_batch, state_dir
-        self._devices = tuple(Device(name, Predictor(concurrency), tolerance) for name in names)
+        self._devices = tuple(Device(name, Predictor(concurrency, tolerance=tolerance)) for name in names)
         self._free = {each: [lanes.Lane(torch.device(each.name)) for _ in range(concurrency)] for each in self._devices}
         self._memory = Memory(memory, {each.name: each.predictor for each in self._devices}) if memory else None
         self._core: Core[_Request] = Core(max_waiting)

@@ -65,7 +65,7 @@ def test_nothing_starts_beside_a_batch_that_it_would_make_late(within_s, joins):
 @pytest.mark.parametrize(("size", "within_s", "joins"), [(4, 5, False), (1, 5, True), (4, 1.4, True)])
 def test_a_forecast_is_kept_unless_a_deadline_demands_otherwise(size, within_s, joins):
     core, devices = Core(9), [device(slots=2)]
-    devices[0].tolerance = 0.15
+    devices[0].predictor.tolerance = 0.15
     begun(core, job(devices, size=8))
     assert bool(begun(core, job(devices, within_s, size=size))) == joins
     assert bool(begun(core, after_s=2)) != joins  # the first is stuck
@@ -80,6 +80,14 @@ def test_what_cannot_be_in_time_is_refused_at_once():
     core.submit(job(devices, 1.0), NOW_S)
     with pytest.raises(Refused):  # the one before it counts too
         core.submit(job(devices, 1.05, size=3), NOW_S)
+
+
+def test_a_long_queue_counts_in_full():
+    core, devices = Core(999), [device()]
+    begun(core, *(job(devices, 500, size=1 + number % 3) for number in range(600)))
+    with pytest.raises(Refused) as refusal:
+        core.submit(job(devices, 501, size=100_000), NOW_S)
+    assert refusal.value.retry_after_s == pytest.approx(120, rel=0.1)
 
 
 def test_a_waiting_job_is_refused_once_its_chance_has_gone():

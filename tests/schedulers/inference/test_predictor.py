@@ -79,6 +79,37 @@ def test_it_expects_company_under_load_and_none_after_a_rest(bench):
     assert 0.11 < busy_s < 0.15
 
 
+def test_the_longer_the_device_stays_full_the_likelier_that_someone_waits(bench):
+    predictor, large = bench.predictor, Work("long", 8)
+    predictor.begin(Work("long", 7), bench.now_s)
+    rest_s = predictor.alone_s(large) - predictor.alone_s(Work("long", 7))
+    shared_s = predictor.crowded_s(Work("long", 7), 2)
+    assert predictor.forecast(large, bench.now_s).expected_s - shared_s > 1.4 * rest_s
+
+
+def test_it_expects_no_company_that_the_caller_holds_back(bench):
+    bench.predictor.tolerance = 0.0
+    assert bench.predictor.forecast(LONG, bench.now_s).expected_s == pytest.approx(0.1, rel=0.06)
+
+
+def test_it_keeps_up_with_a_machine_whose_speed_wanders():
+    bench, errors = Bench(), []
+    for _ in range(600):
+        took_s = 0.1 * 2 ** math.sin(bench.now_s)
+        errors.append(bench.predictor.forecast(LONG, bench.now_s).expected_s / took_s - 1)
+        bench.alone(LONG, took_s * bench.chance.lognormvariate(0, 0.15))
+    assert np.mean(np.abs(errors[100:]) < 0.2) > 0.8
+
+
+def test_the_weights_do_not_grow_with_the_pairs_of_models():
+    predictor = Predictor()
+    for number in range(400):
+        runs = [predictor.begin(Work(str(model), 1), number) for model in divmod(number, 20)]
+        for run in runs:
+            predictor.end(run, number + 0.5)
+    assert len(predictor.state()["weights"]) < 200
+
+
 def test_the_upper_bound_covers_its_quantile(bench):
     results = bench.load(1500, noise=0.1)
     assert np.mean([took_s <= forecast.upper_s for forecast, took_s in results]) == pytest.approx(0.95, abs=0.025)
@@ -157,7 +188,7 @@ def test_what_it_learned_outlasts_a_restart_and_other_devices_stay(bench, tmp_pa
 
 @pytest.mark.parametrize(
     "text",
-    ["my notes", "[]", '{"a": 1}', json.dumps({"kind": "stallscope latencies", "format": 2, "devices": {}})],
+    ["my notes", "[]", '{"a": 1}', json.dumps({"kind": "stallscope latencies", "format": 1, "devices": {}})],
 )
 def test_another_file_is_refused_and_left_alone(tmp_path, text):
     (path := tmp_path / "file").write_text(text)

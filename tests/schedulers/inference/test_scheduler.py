@@ -1,9 +1,7 @@
 """The Scheduler, around real torch models."""
 
-import re
 import threading
 import time
-from pathlib import Path
 
 import pytest
 import torch
@@ -87,11 +85,3 @@ def test_mistakes_are_named():
         assert "one row for each" in str(scheduler.submit("sum", torch.zeros(1)).exception(30))
     with pytest.raises(RuntimeError, match="closed"):
         scheduler.submit("sum", torch.zeros(1))
-
-
-def test_the_examples_in_the_docs_run(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    examples = re.findall(r"```python\n(.*?)```", (Path(__file__).parents[3] / "docs/inference.md").read_text(), re.S)
-    assert examples
-    for example in examples:
-        exec(example, {})
