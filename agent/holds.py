@@ -227,7 +227,7 @@ class Holds:
                 raise ValueError(f"it has format {saved.format}")
         except FileNotFoundError:
             return None
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, RecursionError) as error:
             self._node.fault(f"no policy is held, since {self._path} cannot be read ({error}); apply it again")
             return None
         return saved.policy

@@ -30,7 +30,7 @@ class Waker:
         self._path = node.config.state_dir / _FILE
         self._was_active = False
         self._known: dict[str, tuple[str, str]] = {}
-        with suppress(OSError, ValueError):
+        with suppress(OSError, ValueError, RecursionError):
             saved = msgspec.json.decode(self._path.read_bytes(), type=_Saved)
             self._known = saved.peers if saved.format == _FORMAT else {}
 

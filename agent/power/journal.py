@@ -47,7 +47,7 @@ class Journal:
             return msgspec.json.decode(data, type=Contents)
         except FileNotFoundError:
             return Contents()
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise InputError(
                 f"cannot use the journal {self._path.resolve()}: {error}. A reboot restores every setting; "
                 "or put back what the file lists, and remove it"

@@ -119,6 +119,13 @@ def _fork_guard(journal: Journal) -> None:
         os._exit(0)
 
 
+def _decode(line: bytes) -> Order:
+    try:
+        return msgspec.json.decode(line, type=Order)
+    except (ValueError, RecursionError) as error:
+        raise InputError(str(error)) from error
+
+
 class _Server(socketserver.ThreadingUnixStreamServer):
     daemon_threads = True
     request_queue_size = 64
@@ -140,8 +147,8 @@ class _Server(socketserver.ThreadingUnixStreamServer):
         request.settimeout(_IDLE_S)
         with suppress(OSError), request.makefile("rb") as lines:
             try:
-                reply = Reply(msgspec.Raw(self._answer(msgspec.json.decode(lines.readline(MAX_BYTES), type=Order))))
-            except (InputError, msgspec.DecodeError) as error:
+                reply = Reply(msgspec.Raw(self._answer(_decode(lines.readline(MAX_BYTES)))))
+            except InputError as error:
                 reply = Reply(refusal=str(error))
             request.sendall(msgspec.json.encode(reply) + b"\n")
 
