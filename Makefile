@@ -3,13 +3,13 @@ BIN := .venv/bin
 READY := .venv/.ready
 PARTS := agent analysis cli core lab schedulers tracer
 
-.PHONY: demo test test-vm test-llama test-phoenix lint links proto
+.PHONY: demo test test-vm test-llama test-phoenix bench soak lint links proto
 
 demo: $(READY)
 	$(BIN)/stallscope demo
 
 test: $(READY)
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
 test-vm: $(READY)
 	$(BIN)/pytest -m vm tests/vm
@@ -19,6 +19,19 @@ test-llama: $(READY)
 
 test-phoenix: $(READY)
 	$(BIN)/pytest -m phoenix tests/otel
+
+# About 25 minutes, on a quiet machine. docs/benchmarks.md lists the longer ones.
+bench: export PYTHONPATH := tests
+bench: $(READY)
+	$(BIN)/python -m benchmarks.interfaces
+	$(BIN)/python -m benchmarks.predictor.calls
+	$(BIN)/python -m benchmarks.gateway.overhead
+	for name in tracer_operations tracer_run agent_cost peers advice otlp_export analysis_scale watch_latency; do \
+		echo "== $$name" && $(BIN)/python benchmarks/$$name.py || exit; \
+	done
+
+soak: $(READY)
+	$(BIN)/python -m benchmarks.soak
 
 lint: $(READY) links
 	$(BIN)/ruff check .

@@ -1,6 +1,7 @@
 """Two ranks under PyTorch's own tools. Rank 1 pauses once, and in the end leaves rank 0 alone in a collective."""
 
 import os
+import pickle
 import sys
 import time
 from pathlib import Path
@@ -20,6 +21,9 @@ with torch.profiler.profile(record_shapes=True) as profile:
 profile.export_chrome_trace(str(out / "traces" / f"rank{rank}.json"))
 
 distributed.barrier()
+# gloo's thread marks an operation as finished only after the call has returned.
+while not all(entry["retired"] for entry in pickle.loads(torch._C._distributed_c10d._dump_fr_trace())["entries"]):
+    time.sleep(0.01)
 if rank == 0:
     distributed.all_gather([tensor.clone(), tensor.clone()], tensor, async_op=True)
 (out / "dumps" / f"trace_{rank}").write_bytes(torch._C._distributed_c10d._dump_fr_trace())

@@ -1,0 +1,1 @@
+"""Times every command and public Python call, on small and large inputs."""
