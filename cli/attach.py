@@ -14,10 +14,10 @@ from .options import json_option, state_dir_option
 
 
 @click.command("attach")
-@click.option("--pid", type=click.IntRange(min=1), help="A process, with everything that it starts.")
-@click.option("--unit", help="A systemd unit.")
-@click.option("--port", type=click.IntRange(1, 65535), help="Whatever listens on this TCP port.")
-@click.option("--container", help="A Docker, Podman, LXC or systemd-nspawn container's name or id.")
+@click.option("--pid", type=click.IntRange(min=1), metavar="PID", help="A process, with everything that it starts.")
+@click.option("--unit", metavar="NAME", help="A systemd unit.")
+@click.option("--port", type=click.IntRange(1, 65535), metavar="PORT", help="Whatever listens on this TCP port.")
+@click.option("--container", metavar="NAME", help="A Docker, Podman, LXC or systemd-nspawn container's name or id.")
 @click.option("--remove", is_flag=True, help="Stop following it.")
 @state_dir_option
 @json_option
@@ -37,7 +37,7 @@ def command(remove: bool, state_dir: Path, as_json: bool, **choices: Any) -> Non
             rule["container"] = identity[:12]
             answer = ask(state_dir, request | rule, timeout_s=20)
     except OSError as error:
-        raise InputError(f"no agent answers in {state_dir}: start one with `stallscope agent`") from error
+        raise InputError(f"no agent answers in {state_dir}; `stallscope agent` starts one") from error
     if "error" in answer:
         raise InputError(answer["error"])
     if as_json:

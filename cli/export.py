@@ -11,10 +11,16 @@ from stallscope.core.errors import InputError
 
 @click.command("export")
 @click.argument("paths", nargs=-1, required=True, type=click.Path(readable=False, path_type=Path))
-@click.option("--format", "form", type=click.Choice(["otlp", "perfetto"]), default="otlp", show_default=True)
+@click.option(
+    "--format", "form", type=click.Choice(["otlp", "perfetto"]), default="otlp", help="Of the file.  [default: otlp]"
+)
 @click.option("-o", "--output", metavar="FILE", help="Write this file, or standard output for -.")
 @click.option("--otlp-endpoint", metavar="URL", help="Send the spans there.")
-@click.option("--otlp-protocol", type=click.Choice(["grpc", "http/protobuf"]), help="[default: by the URL's port]")
+@click.option(
+    "--otlp-protocol",
+    type=click.Choice(["grpc", "http/protobuf"]),
+    help="How to send them.  [default: by the URL's port]",
+)
 @click.option("--all-operations", is_flag=True, help="A span for every operation, as Perfetto always gets.")
 def command(
     paths: tuple[Path, ...],

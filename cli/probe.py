@@ -22,11 +22,13 @@ _RETRY_S = 1.0
 
 @click.command("probe", epilog=f"If the server needs a key, put it in {API_KEY_VARIABLE}.")
 @click.argument("url")
-@click.option("--requests", type=click.IntRange(min=1), help="How many to send.  [default: 5, without --seconds]")
-@click.option("--seconds", type=click.FloatRange(min=0, min_open=True), help="Go on for this long.")
-@click.option("--max-tokens", type=click.IntRange(min=1), default=128, show_default=True, help="In each answer.")
-@click.option("--pause", type=click.FloatRange(0, 86400), default=0.0, help="Seconds of rest between requests.")
-@click.option("--model", help="[default: the first that the server lists]")
+@click.option("--requests", type=click.IntRange(min=1), metavar="N", help="How many.  [default: 5, without --seconds]")
+@click.option("--seconds", type=click.FloatRange(min=0, min_open=True), metavar="S", help="Go on for this long.")
+@click.option(
+    "--max-tokens", type=click.IntRange(min=1), default=128, metavar="N", show_default=True, help="In each answer."
+)
+@click.option("--pause", type=click.FloatRange(0, 86400), default=0.0, metavar="S", help="Rest between requests.")
+@click.option("--model", metavar="NAME", help="To ask for.  [default: the first that the server lists]")
 @state_dir_option
 @json_option
 def command(

@@ -4,13 +4,14 @@ import contextlib
 import os
 import shlex
 import shutil
+import time
 from pathlib import Path
 from typing import Any
 
 import click
 
 from stallscope.core.errors import InputError
-from stallscope.tracer.channel import STATE_DIR_VARIABLE, ask
+from stallscope.tracer.channel import STATE_DIR_VARIABLE, ask, default_state_dir
 from stallscope.tracer.launch import container_flags, traced_environment
 
 from .options import state_dir_option
@@ -32,6 +33,10 @@ def command(state_dir: Path, arguments: tuple[str, ...]) -> None:
     if not shutil.which(arguments[0]):
         raise InputError(f"{arguments[0]!r} is not a command that can be run")
     state_dir = state_dir.absolute()
+    # Not the folder as a PATH, which holds earlier runs too, and only this node's part of this one.
+    explain = ["stallscope", "explain", "--since", time.strftime("%Y-%m-%dT%H:%M:%S")]
+    if STATE_DIR_VARIABLE in os.environ or state_dir != Path(default_state_dir()):
+        explain += ["--state-dir", str(state_dir)]
     # A container's processes are not below the command, so there is no use in counting them.
     container = any(Path(word).name in _CONTAINER_TOOLS for word in arguments[:2])
     with agent_for_run(state_dir):
@@ -46,7 +51,7 @@ def command(state_dir: Path, arguments: tuple[str, ...]) -> None:
         _tell("warning: the agent does not answer, so the recording may lack the end of this run")
     elif not container and (too_brief or (seen and seen["ranks"] + seen["connected"] == 0)):
         _warn_of_no_workers("no process used torch.distributed or the network", state_dir)
-    _tell(f"recorded in {state_dir}. To explain its pauses: stallscope explain {shlex.quote(str(state_dir))}")
+    _tell(f"recorded in {state_dir}. To explain its pauses: {shlex.join(explain)}")
     exit_like(status)
 
 

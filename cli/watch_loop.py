@@ -88,7 +88,8 @@ class Watcher:
         return self._teller is not None and self._teller.waiting
 
     def _round(self, folder: Path, status: dict[str, Any], renewed: bool) -> None:
-        now_ns = status["clock"]["cluster_unix_ns"]
+        # An agent without peers keeps the wall clock's time.
+        now_ns = status["clock"]["cluster_unix_ns"] if "clock" in status else time.time_ns()
         if self._teller is None:
             self._teller = Teller(now_ns)
             print(f"Watching the cluster from {printable(status['node'])}.", file=sys.stderr, flush=True)
