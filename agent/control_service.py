@@ -115,7 +115,7 @@ class _Service(ControlServicer):
     def Power(self, request: api.PowerRequest, context: grpc.ServicerContext) -> api.PowerReply:
         try:
             asked: Request = msgspec.json.decode(request.json, type=Request)
-        except msgspec.DecodeError as error:
+        except (ValueError, RecursionError) as error:
             context.abort(grpc.StatusCode.FAILED_PRECONDITION, f"a bad request: {error}")
         if not isinstance(asked, Describe) and not self._has_key(context):
             how = f"be root, or name the cluster's key file with --key-file or {KEY_FILE_VARIABLE}"

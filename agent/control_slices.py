@@ -1,11 +1,13 @@
 """The recent part of a spool, for `collect`: whole blocks, copied as they are."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
 from stallscope.core import segments
 from stallscope.core.control import control_pb2 as api
+from stallscope.core.errors import InputError
 from stallscope.core.records import KEYFRAME_NS, Tier
 
 from .clock import Clock
@@ -24,7 +26,7 @@ def slice_spool(folder: Path, clock: Clock, request: api.CollectRequest) -> Iter
                 file = path.open("rb")
             except FileNotFoundError:
                 break  # evicted meanwhile, as are all before it
-            with file:
+            with file, suppress(InputError):  # damaged, or a newer stallscope has written it
                 block = next(segments.scan(file.read(_HEAD_BYTES)), None)
                 if not block or block.kind != segments.HEAD:
                     continue
@@ -40,8 +42,8 @@ def slice_spool(folder: Path, clock: Clock, request: api.CollectRequest) -> Iter
                 if (held := request.cursors.get(path.name)) and _can_resume(held, head, since_boot_ns, path):
                     cursor.CopyFrom(held)
                 yield from _slice_segment(file, path.name, cursor, since_boot_ns)
-            if not cursor.sent and cursor.HasField("skipped_until_boot_ns"):
-                break
+                if not cursor.sent and cursor.HasField("skipped_until_boot_ns"):
+                    break
 
 
 def _can_resume(cursor: api.Cursor, head: segments.Head, since_boot_ns: int, path: Path) -> bool:

@@ -23,6 +23,7 @@ from .engines.attach import Attach
 from .holds import Holds
 from .jobs import Jobs
 from .local import LocalSocket
+from .memory import keep_large_buffers_apart
 from .node import Caller, Node, Part
 from .peers import Peers
 from .routes import Routes
@@ -74,6 +75,7 @@ def run_agent(config: Config, clock: Clock | None = None) -> None:
     # Each followed thread keeps a file open.
     _, most_files = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (most_files, most_files))
+    keep_large_buffers_apart()
     clock = clock or Clock()
     with _claim(config.state_dir):
         _Agent(Node(config, clock, Spool(config, clock))).run()

@@ -166,7 +166,7 @@ class Exporter:
             return msgspec.json.decode(self._cursor_path.read_bytes(), type=dict[Tier, Cursor])
         except FileNotFoundError:
             return {}
-        except (OSError, ValueError) as error:
+        except (OSError, ValueError, RecursionError) as error:
             self._node.fault(f"export starts afresh, because {self._cursor_path} cannot be read: {error}")
             return {}
 

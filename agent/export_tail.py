@@ -4,6 +4,7 @@ import os
 from collections import Counter, deque
 from typing import NamedTuple
 
+from stallscope.core.errors import InputError
 from stallscope.core.otel.builder import BATCH_SPANS, SETTLE_NS, SpanBuilder
 from stallscope.core.otel.spans import WINDOW_NS, Span
 from stallscope.core.records import Tier
@@ -97,9 +98,18 @@ class Tail:
                 self._fd = os.open(self._node.spool.folder / self._segments()[self._segment], os.O_RDONLY)
             except (KeyError, FileNotFoundError):
                 return False
-        blocks = list(scan(data := os.pread(self._fd, _READ_BYTES, self._fetched)))
-        if not blocks and len(data) == _READ_BYTES:
-            blocks = list(scan(os.pread(self._fd, os.fstat(self._fd).st_size, self._fetched)))
+        try:
+            blocks = list(scan(data := os.pread(self._fd, _READ_BYTES, self._fetched)))
+            if not blocks and len(data) == _READ_BYTES:
+                blocks = list(scan(os.pread(self._fd, os.fstat(self._fd).st_size, self._fetched)))
+            self._queue(blocks)
+        except InputError:  # damaged, or a newer stallscope has written it
+            self._lost["segments"] += 1
+            self._fetched = os.fstat(self._fd).st_size
+            return False
+        return bool(blocks)
+
+    def _queue(self, blocks: list[Block]) -> None:
         start = self._fetched
         for block in blocks:
             if start + block.end - len(block.raw) > self._fetched:
@@ -110,7 +120,6 @@ class Tail:
                 self._begin_segment(block)
             elif self._builder and block.kind <= NOTES:
                 self._builder.describe(block, self._names)
-        return bool(blocks)
 
     def _begin_segment(self, block: Block) -> None:
         head = decode_head(block)

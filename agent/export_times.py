@@ -2,9 +2,11 @@
 
 import contextlib
 import math
+import struct
 from pathlib import Path
 
 from stallscope.core.clockmap import ClockMap
+from stallscope.core.errors import InputError
 from stallscope.core.otel.times import TimeMap, recorded_times
 from stallscope.core.records import WALL, Tier
 from stallscope.core.segments import HEAD, decode_head, decode_rows, scan
@@ -78,7 +80,7 @@ class ExportTimes:
     def _offsets(self, path: Path, max_bytes: int = -1) -> list[tuple[int, int]]:
         """Boot times and their offsets to cluster time; none from another boot's segment, or one evicted meanwhile."""
         offsets: list[tuple[int, int]] = []
-        with contextlib.suppress(FileNotFoundError), path.open("rb") as file:
+        with contextlib.suppress(FileNotFoundError, InputError, struct.error), path.open("rb") as file:
             for block in scan(file.read(max_bytes)):
                 if block.kind == HEAD and decode_head(block).boot_id != self._boot_id:
                     break

@@ -2,6 +2,7 @@
 
 import socket
 import struct
+from array import array
 from contextlib import suppress
 from typing import Literal
 
@@ -144,7 +145,7 @@ class Followed:
         return False
 
     def _take_events(self, packed: bytes, boot_ns: int) -> None:
-        times_ns = [at_ns for (at_ns,) in _TIME.iter_unpack(packed)]
+        times_ns = array("q", (at_ns for (at_ns,) in _TIME.iter_unpack(packed)))
         self._node.spool.add_events(self.source, packed, min(times_ns), max(times_ns))
         self.events += len(times_ns)
         meanings = packed[_TYPE_AT :: EVENT.size].translate(_MEANINGS)
@@ -174,5 +175,5 @@ class Followed:
 def _valid_notes(line: bytes) -> list[Note]:
     try:
         return [note for note in decode_notes(line) if not isinstance(note, ProcessNote)]
-    except (ValueError, RecursionError):
+    except ValueError:
         return []

@@ -2,10 +2,18 @@
 
 import ctypes
 
-_malloc_trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # musl has none, and needs none
+_M_MMAP_THRESHOLD = -3
+_LIBC = ctypes.CDLL(None)
+_GLIBC = hasattr(_LIBC, "malloc_trim")  # musl has neither call, and needs none
+
+
+def keep_large_buffers_apart() -> None:
+    """Once glibc has freed a buffer of a whole ring, it would otherwise keep twice that in each thread's arena."""
+    if _GLIBC:
+        _LIBC.mallopt(_M_MMAP_THRESHOLD, 256 << 10)
 
 
 def give_back_free_memory() -> None:
     """Batches of ever-changing size leave holes in each thread's arena, which glibc would keep for good."""
-    if _malloc_trim:
-        _malloc_trim(ctypes.c_size_t(0))
+    if _GLIBC:
+        _LIBC.malloc_trim(ctypes.c_size_t(0))

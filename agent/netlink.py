@@ -1,11 +1,14 @@
 """Questions to the kernel over netlink. pyroute2 would do, but importing any part of it costs 20 MiB."""
 
+import errno
 import os
 import socket
 import struct
+from typing import Any, NoReturn
 
 _HEADER = struct.Struct("=IHHII")  # length, kind, flags, sequence, port
 _ATTRIBUTE = struct.Struct("=HH")  # length, kind
+_CODE, _FAMILY = struct.Struct("=i"), struct.Struct("=H")
 _REQUEST, _ACKNOWLEDGE, _DUMP = 0x1, 0x4, 0x300
 _ERROR, _DONE = 2, 3
 _GENERIC, _CONTROLLER, _GET_FAMILY, _FAMILY_ID, _FAMILY_NAME = 16, 16, 3, 1, 2
@@ -16,8 +19,15 @@ def attribute(kind: int, data: bytes) -> bytes:
     return _ATTRIBUTE.pack(_ATTRIBUTE.size + len(data), kind) + data + bytes(-len(data) % 4)
 
 
-def attributes(data: bytes) -> dict[int, bytes]:
-    found, offset = {}, 0
+class Attributes(dict[int, bytes]):
+    """One that an answer lacks, as an older kernel's may, is an OSError like any other refusal."""
+
+    def __missing__(self, kind: int) -> NoReturn:
+        raise _malformed()
+
+
+def attributes(data: bytes) -> Attributes:
+    found, offset = Attributes(), 0
     while offset + _ATTRIBUTE.size <= len(data):
         length, kind = _ATTRIBUTE.unpack_from(data, offset)
         if length < _ATTRIBUTE.size:
@@ -27,11 +37,27 @@ def attributes(data: bytes) -> dict[int, bytes]:
     return found
 
 
+def unpack(layout: struct.Struct, data: bytes, offset: int = 0) -> tuple[Any, ...]:
+    """Raises OSError if the answer is too short."""
+    try:
+        return layout.unpack_from(data, offset)
+    except struct.error:
+        raise _malformed() from None
+
+
+def _malformed() -> OSError:
+    return OSError(errno.EBADMSG, "the kernel's answer lacks a part, or is malformed")
+
+
+def _open(protocol: int) -> socket.socket:
+    return socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol)
+
+
 class Netlink:
     """One socket, for one thread at a time."""
 
     def __init__(self, protocol: int) -> None:
-        self._socket = socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol)
+        self._socket = _open(protocol)
         self._sequence = 0
 
     def request(self, kind: int, payload: bytes, *, dump: bool = False) -> list[bytes]:
@@ -61,14 +87,18 @@ class Netlink:
         while True:
             data, offset = self._socket.recv(1 << 16), 0
             while offset < len(data):
-                length, answer_kind, _, sequence, _ = _HEADER.unpack_from(data, offset)
+                length, answer_kind, _, sequence, _ = unpack(_HEADER, data, offset)
+                if not _HEADER.size <= length <= len(data) - offset:
+                    raise _malformed()
                 body = data[offset + _HEADER.size : offset + length]
                 offset += length + -length % 4
                 if sequence != self._sequence:
                     continue
                 if answer_kind in (_ERROR, _DONE):
-                    if code := -struct.unpack_from("=i", body)[0]:
+                    if code := abs(unpack(_CODE, body)[0]) % (1 << 31):
                         raise OSError(code, os.strerror(code))
+                    if not dump:
+                        raise _malformed()
                     return payloads
                 payloads.append(body)
                 if not dump:
@@ -86,12 +116,12 @@ class GenericNetlink(Netlink):
         self._family = _CONTROLLER
         try:
             answer = self.ask(_GET_FAMILY, attribute(_FAMILY_NAME, family.encode() + b"\0"))
+            (self._family,) = unpack(_FAMILY, answer[_FAMILY_ID])
         except OSError:
             self.close()
             raise
-        (self._family,) = struct.unpack("=H", answer[_FAMILY_ID])
 
-    def ask(self, command: int, arguments: bytes) -> dict[int, bytes]:
+    def ask(self, command: int, arguments: bytes) -> Attributes:
         (answer,) = self.request(self._family, bytes([command, 1, 0, 0]) + arguments)
         return attributes(answer[4:])
 

@@ -20,6 +20,7 @@ _RESOLVE_PERIOD_NS = 5_000_000_000
 _REFUSALS = {
     "wrong_key": "ignored a heartbeat from {} that was not made with this key: do both nodes have the same key file?",
     "replayed": "ignored a heartbeat from {} that was replayed, or overtaken by a later one",
+    "other_version": "ignored a heartbeat from {}, which runs another version of stallscope: upgrade the older one",
     "malformed": "ignored a malformed datagram from {}",
 }
 

@@ -10,11 +10,12 @@ from typing import Any
 
 from stallscope.core.records import KEYFRAME_NS, Incident
 
-from .netlink import Netlink, attribute, attributes
+from .netlink import Netlink, attribute, attributes, unpack
 from .node import Node
 
 _GET_ROUTE, _DESTINATION, _OUT_INTERFACE = 26, 1, 4
 _ROUTE_HEADER = struct.Struct("BB10x")  # family, prefix length
+_INDEX = struct.Struct("=I")
 _ACTIVE_PERIOD_S, _IDLE_PERIOD_S = 1.0, 5.0
 
 
@@ -30,11 +31,10 @@ def interface_towards(host: str) -> str | None:
         question = _ROUTE_HEADER.pack(family, address.max_prefixlen) + attribute(_DESTINATION, address.packed)
         with closing(Netlink(socket.NETLINK_ROUTE)) as netlink:
             (answer,) = netlink.request(_GET_ROUTE, question)
-        index = attributes(answer[_ROUTE_HEADER.size :]).get(_OUT_INTERFACE)
-        name = socket.if_indextoname(*struct.unpack("=I", index)) if index else ""
+        name = socket.if_indextoname(*unpack(_INDEX, attributes(answer[_ROUTE_HEADER.size :])[_OUT_INTERFACE]))
     except OSError:
         return None
-    return name if name and name.isprintable() else None
+    return name if name.isprintable() else None
 
 
 class Routes:

@@ -1,5 +1,6 @@
 """Reads segments into a Recording, keeping whatever is whole."""
 
+import stat
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
@@ -21,7 +22,10 @@ from .recording import Happening, Node, Recording, Source
 from .series import Series
 
 ALL_TIME = (0, 1 << 62)
-MAX_EVENTS = 80_000_000  # two to an operation; explaining them takes about 7 GiB
+MAX_RECORDS = 80_000_000  # in one window; explaining as many events takes about 7 GiB
+MAX_CLOCK_RECORDS = 40_000_000  # these are read whatever the window
+MAX_SEGMENT_BYTES = 256 << 20
+_CLOCK_LAYOUTS = (EXCHANGE, WALL, INCIDENT)
 _EVENT_BATCH_BYTES = 4 << 20  # stays in the processor's cache while it is picked apart
 
 
@@ -55,8 +59,14 @@ class _Boot:
             parts.append(rows if named.all() else rows[named])
         return Table(**{name: np.concatenate([part[name] for part in parts]) for name, _ in layout.fields})
 
-    def event_bytes(self, window_boot_ns: tuple[int, int]) -> int:
-        return sum(b.payload_bytes for blocks in self.events.values() for b in blocks if b.overlaps(*window_boot_ns))
+    def count(self, layouts: Iterable[Layout], window_boot_ns: tuple[int, int] = (-(1 << 63), 1 << 63)) -> int:
+        """The records that the blocks' headers promise. Nothing is unpacked."""
+        count = 0
+        for layout in layouts:
+            lists = self.events.values() if layout is EVENT else (blocks for blocks, _ in self.blocks[layout])
+            size = sum(block.payload_bytes for blocks in lists for block in blocks if block.overlaps(*window_boot_ns))
+            count += size // layout.struct.size
+        return count
 
     def text(self, indexes: Array) -> Array:
         return np.asarray(np.array(list(self.names), object)[indexes])
@@ -110,6 +120,11 @@ class SegmentReader:
                 self._sort_blocks(head, blocks)
             except ValueError as error:
                 self.warnings.append(f"the rest of {path} was left out: {error}")
+        if (count := sum(boot.count(_CLOCK_LAYOUTS) for boot in self._boots.values())) > MAX_CLOCK_RECORDS:
+            raise InputError(
+                f"these are {count:,} heartbeats and incidents, and the limit is {MAX_CLOCK_RECORDS:,}: "
+                "take a shorter recording, with stallscope collect --since"
+            )
         self.clock_maps = build_clock_maps({key: boot.raw_clock() for key, boot in self._boots.items()})
         for node, _ in self._boots.keys() - self.clock_maps.keys():
             self.warnings.append(f"some records of {node} were left out: its clock records are missing")
@@ -126,26 +141,36 @@ class SegmentReader:
         by_node: dict[str, list[tuple[_Boot, _Timebase]]] = defaultdict(list)
         for key in sorted(bases.keys() & self._boots.keys()):
             by_node[key[0]].append((self._boots[key], bases[key]))
-        event_bytes = sum(
-            boot.event_bytes(base.to_boot(window_ns)) for boots in by_node.values() for boot, base in boots
+        count = sum(
+            boot.count([EVENT, PROCESS, CONNECTION], base.to_boot(window_ns))
+            + boot.count([SAMPLE], _with_keyframes(base.to_boot(window_ns)))
+            for boots in by_node.values()
+            for boot, base in boots
         )
-        if (events := event_bytes // EVENT.struct.size) > MAX_EVENTS:
+        if count > MAX_RECORDS:
             raise InputError(
-                f"these are {events:,} events, and the limit is {MAX_EVENTS:,}: narrow them with --since and --until"
+                f"these are {count:,} records, and the limit is {MAX_RECORDS:,}: narrow them with --since and --until"
             )
         for name, boots in by_node.items():
             node = recording.node(name)
             _read_host(node, boots, window_ns, recording)
+            _warn_of_dropped(node, window_ns, recording)
             for boot, timebase in boots:
                 _read_heartbeats(node, boot, timebase, bases, recording)
                 recording.sources += _read_sources(node, boot, timebase, timebase.to_boot(window_ns))
         return recording
 
     def _scan(self, path: Path) -> list[Block]:
+        if not stat.S_ISREG((found := path.stat()).st_mode):
+            raise InputError("it is not a plain file")
+        if found.st_size > MAX_SEGMENT_BYTES:
+            raise InputError(f"it is over the limit of {MAX_SEGMENT_BYTES >> 20} MiB for one segment")
         damaged: list[int] = []
         blocks = list(segments.scan(path.read_bytes(), lambda start, end: damaged.append(end - start)))
         if (blocks or damaged) and not (blocks and blocks[0].kind == segments.HEAD):
             raise InputError("it is not a stallscope segment, or its beginning is damaged")
+        if sum(block.payload_bytes for block in blocks if block.kind <= segments.NOTES) > segments.MAX_PAYLOAD_BYTES:
+            raise InputError(f"its names and notes are over the limit of {segments.MAX_PAYLOAD_BYTES >> 20} MiB")
         if damaged:
             self.warnings.append(f"{path} is torn or damaged: {sum(damaged)} bytes were skipped, and the rest was read")
         return blocks
@@ -180,6 +205,10 @@ def _identity(block: Block) -> int:
     return hash((block.first_boot_ns, block.last_boot_ns, len(block.raw), bytes(block.raw[-4:])))
 
 
+def _with_keyframes(window_boot_ns: tuple[int, int]) -> tuple[int, int]:
+    return window_boot_ns[0] - 2 * records.KEYFRAME_NS, window_boot_ns[1]
+
+
 def _rows(table: Table) -> list[Any]:
     return list(zip(*(column.tolist() for column in table.columns.values()), strict=True))
 
@@ -197,8 +226,8 @@ def _read_host(node: Node, boots: list[tuple[_Boot, _Timebase]], window_ns: tupl
         if boot.host:
             node.host = into.node(boot.host)
         names = list(boot.names)
-        start_boot_ns, end_boot_ns = timebase.to_boot(window_ns)
-        samples = _on_cluster_time(boot.table(SAMPLE, (start_boot_ns - 2 * records.KEYFRAME_NS, end_boot_ns)), timebase)
+        window_boot_ns = timebase.to_boot(window_ns)
+        samples = _on_cluster_time(boot.table(SAMPLE, _with_keyframes(window_boot_ns)), timebase)
         for rows in filter(len, groups(codes(mix(samples["signal"], samples["device"]))[0])):
             parts[names[samples["signal"][rows[0]]], names[samples["device"][rows[0]]]].append(samples.take(rows))
         incidents = boot.table(INCIDENT)
@@ -208,13 +237,21 @@ def _read_host(node: Node, boots: list[tuple[_Boot, _Timebase]], window_ns: tupl
                 end_ns = start_ns + int(value)
             node.incidents.setdefault(names[kind], []).append(Happening(start_ns, end_ns, names[subject], value))
         every_block = [block for listed in boot.blocks.values() for blocks, _ in listed for block in blocks]
-        last_boot_ns = min(max(block.last_boot_ns for block in every_block), end_boot_ns)
+        last_boot_ns = min(max(block.last_boot_ns for block in every_block), window_boot_ns[1])
         node.end_ns = max(node.end_ns, int(timebase(np.array(last_boot_ns))))
     for happenings in node.incidents.values():
         happenings.sort()
     for (signal, device), tables in parts.items():
         table = Table.concatenate(tables).sorted_by("time_ns")
         node.series.setdefault(signal, {})[device] = Series(table["time_ns"], table["value"], table["window_ns"])
+
+
+def _warn_of_dropped(node: Node, window_ns: tuple[int, int], into: Recording) -> None:
+    if count := sum(loss.value for loss in node.happenings(Incident.DROPPED, *window_ns)):
+        into.warnings.append(
+            f"{node.name} dropped {count:,.0f} records (a full disk, or a ring that overflowed), "
+            "and verdicts about those moments may be wrong"
+        )
 
 
 def _read_heartbeats(

@@ -61,4 +61,7 @@ def encode_notes(notes: list[Note]) -> bytes:
 
 def decode_notes(lines: bytes) -> list[Note]:
     """Raises ValueError unless every line is a valid note."""
-    return _DECODER.decode_lines(lines)
+    try:
+        return _DECODER.decode_lines(lines)
+    except RecursionError:
+        raise ValueError("a note is nested too deeply") from None

@@ -8,7 +8,7 @@ import threading
 import zlib
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import zstandard
@@ -26,6 +26,11 @@ MAX_PAYLOAD_BYTES = 64 << 20
 _MAGIC = b"\x89STL"
 _HEADER = struct.Struct("<4sBBIIIqq")  # magic, format, kind, source, payload bytes, stored bytes, first and last time
 _CRC = struct.Struct("<I")
+_NameIndex = Annotated[int, msgspec.Meta(ge=1, le=1 << 20)]
+
+
+class Damaged(InputError, ValueError):
+    """A block's checksum is right, and its content is not what its header promises."""
 
 
 class _PerThread(threading.local):
@@ -55,23 +60,27 @@ class Block(NamedTuple):
     end: int  # offset of the byte after it
 
     def payload(self) -> bytes:
-        """Raises ValueError if the content is not what the header promised."""
+        """Raises Damaged."""
         stored = self.raw[_HEADER.size : -_CRC.size]
         try:
             if zstandard.frame_content_size(stored) != self.payload_bytes:
-                raise ValueError("a block's size is not the one in its header")
+                raise Damaged("a block's size is not the one in its header")
             return _PER_THREAD.decompressor.decompress(stored)
         except zstandard.ZstdError as error:
-            raise ValueError(f"a block cannot be unpacked: {error}") from error
+            raise Damaged(f"a block cannot be unpacked: {error}") from error
 
     def overlaps(self, since_boot_ns: int, until_boot_ns: int) -> bool:
         return self.kind <= NOTES or (self.last_boot_ns >= since_boot_ns and self.first_boot_ns <= until_boot_ns)
 
 
 def scan(data: bytes, on_damage: Callable[[int, int], None] = lambda start, end: None) -> Iterator[Block]:
-    """Yield every whole block, and report the byte range of whatever lies between them."""
+    """Yield every whole block, and report the byte range of whatever lies between them.
+
+    Raises InputError at a block of a newer format.
+    """
     view = memoryview(data)
     good_end = offset = 0
+    budget_bytes = 16 * len(data)  # or false headers, each claiming the rest of the file, would take quadratic time
     while 0 <= offset <= len(data) - _HEADER.size:
         magic, version, kind, source, payload_bytes, stored_bytes, first_ns, last_ns = _HEADER.unpack_from(data, offset)
         crc_at = offset + _HEADER.size + stored_bytes
@@ -79,6 +88,7 @@ def scan(data: bytes, on_damage: Callable[[int, int], None] = lambda start, end:
             magic != _MAGIC
             or payload_bytes > MAX_PAYLOAD_BYTES
             or crc_at + _CRC.size > len(data)
+            or (budget_bytes := budget_bytes - stored_bytes) < 0
             or zlib.crc32(view[offset:crc_at]) != _CRC.unpack_from(data, crc_at)[0]
         ):
             offset = data.find(_MAGIC, offset + 1)
@@ -100,11 +110,15 @@ def find_segments(path: Path) -> list[Path]:
 
 
 def decode_head(block: Block) -> Head:
-    return msgspec.json.decode(block.payload(), type=Head)
+    """Raises Damaged."""
+    try:
+        return msgspec.json.decode(block.payload(), type=Head)
+    except (ValueError, RecursionError) as error:
+        raise Damaged(f"its head makes no sense ({error})") from error
 
 
 def decode_names(block: Block) -> dict[int, str]:
-    return msgspec.json.decode(block.payload(), type=dict[int, str])
+    return msgspec.json.decode(block.payload(), type=dict[_NameIndex, str])
 
 
 def decode_rows(layout: Layout, block: Block, names: dict[int, str]) -> Iterator[Sequence[Any]]:

@@ -5,11 +5,12 @@ import ipaddress
 import os
 import socket
 import struct
+import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from ..netlink import Netlink, attributes
+from ..netlink import Netlink, attributes, unpack
 
 _NETLINK_SOCK_DIAG = 4
 _TCPDIAG_GETSOCK = 18  # unlike its successor, it lists IPv4 and IPv6 in one walk of the kernel's table
@@ -41,8 +42,8 @@ class Socket(NamedTuple):
     @property
     def cgroup_id(self) -> int | None:
         """Of the process that made it. Kernels before 5.8 do not say."""
-        packed = attributes(self.extras).get(_CGROUP_ID)
-        return struct.unpack("=Q", packed)[0] if packed else None
+        packed = attributes(self.extras).get(_CGROUP_ID, b"")
+        return int.from_bytes(packed, sys.byteorder) if packed else None
 
     @property
     def local(self) -> Endpoint:
@@ -96,7 +97,7 @@ class Diag:
         query = _QUERY.pack(0, 0, bytes(48), 1 << _LISTEN | connected << _ESTABLISHED, 0)
         found = []
         for answer in self._netlink.request(_TCPDIAG_GETSOCK, query, dump=True):
-            family, state, socket_id, _, _, uid, inode = _MESSAGE.unpack_from(answer)
+            family, state, socket_id, _, _, uid, inode = unpack(_MESSAGE, answer)
             found.append(Socket(inode, state == _LISTEN, uid, family, socket_id, answer[_MESSAGE.size :]))
         return found
 
@@ -105,13 +106,13 @@ class Diag:
         query = _QUERY.pack(connected.family, 1 << _INFO - 1, connected.id, 0, 0)
         try:
             (answer,) = self._netlink.request(_TCPDIAG_GETSOCK, query)
+            _, _, _, unread, unacked, _, inode = unpack(_MESSAGE, answer)
+            info = unpack(_TCP_INFO, attributes(answer[_MESSAGE.size :])[_INFO])
         except OSError:
             return None
-        _, _, _, unread, unacked, _, inode = _MESSAGE.unpack_from(answer)
         if inode != connected.inode:
             return None
-        info = attributes(answer[_MESSAGE.size :])[_INFO]
-        backoff, sent, heard, rtt, retransmits, acked, received, min_rtt, busy, limited = _TCP_INFO.unpack_from(info)
+        backoff, sent, heard, rtt, retransmits, acked, received, min_rtt, busy, limited = info
         return Reading(acked, received, unacked, unread, retransmits, backoff, rtt, min_rtt, busy, limited, sent, heard)
 
     def close(self) -> None:

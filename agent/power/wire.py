@@ -2,7 +2,7 @@
 
 import socket
 from pathlib import Path
-from typing import TypeVar
+from typing import Annotated, TypeVar
 
 import msgspec
 
@@ -14,6 +14,7 @@ SOCKET_NAME = "power.sock"
 MAX_BYTES = 1 << 20
 
 _Answer = TypeVar("_Answer")
+_Interface = Annotated[str, msgspec.Meta(pattern=r"\A[^/\0]{1,64}\Z")]  # it becomes part of a path
 
 
 class Energy(msgspec.Struct, tag=True):
@@ -26,7 +27,7 @@ class Reclaim(msgspec.Struct, tag=True):
 
 class Order(msgspec.Struct):
     request: Describe | Begin | Follow | Hold | Energy | Reclaim
-    via: tuple[str, ...] = ()  # the interfaces that reach the peers
+    via: tuple[_Interface, ...] = ()  # the interfaces that reach the peers
     busy: bool = False  # while this hold lasts, no other may bounce a link
 
 

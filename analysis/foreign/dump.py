@@ -2,6 +2,7 @@
 
 import io
 import pickle
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -15,6 +16,8 @@ from stallscope.tracer.events import Op
 from .names import op_of, rank_in_name
 
 MAX_PICKLE_BYTES = 64 << 20
+MAX_ENTRIES = 1_000_000  # a pickle can repeat one in two bytes
+_TUPLES = pickle.TUPLE + pickle.TUPLE1 + pickle.TUPLE2 + pickle.TUPLE3
 _Count = Annotated[int, msgspec.Meta(ge=0, le=1 << 62)]
 
 
@@ -83,10 +86,28 @@ class Dump:
         return {name: self.statuses_by_id[id] for id, name in names.items() if id in self.statuses_by_id}
 
 
-# The unpickler in C sizes a table by a number in the file, so one damaged byte could cost gigabytes.
+def _flat(load: Callable[[Any], None]) -> Callable[[Any], None]:
+    """Hashing tuples within tuples can take for ever, or overflow the C stack."""
+
+    def load_flat(unpickler: Any) -> None:
+        load(unpickler)
+        if any(isinstance(item, tuple) for item in unpickler.stack[-1]):
+            raise InputError("it is a pickle with tuples inside tuples, which no dump has")
+
+    return load_flat
+
+
 class _DataOnly(pickle._Unpickler):
+    """Not the unpickler in C, which sizes a table by a number in the file: one damaged byte could cost gigabytes."""
+
     def find_class(self, module: str, name: str) -> NoReturn:
         raise InputError(f"it is a pickle that calls for code ({module}.{name}), which no dump does; nothing was run")
+
+    dispatch = {  # noqa: RUF012
+        opcode: _flat(load) if opcode in _TUPLES else load
+        for opcode, load in vars(pickle._Unpickler)["dispatch"].items()
+        if opcode != pickle.BYTEARRAY8[0]  # it sizes a buffer likewise, and no dump has it
+    }
 
 
 def read_pickled_dump(path: Path, content: bytes) -> Dump:
@@ -109,6 +130,8 @@ def read_json_dump(path: Path, content: bytes) -> Dump | None:
 def _dump(path: Path, data: Any) -> Dump | None:
     if not isinstance(data, dict) or "version" not in data or not {"entries", "pg_config"} & data.keys():
         return None
+    if isinstance(entries := data.get("entries"), list | tuple) and len(entries) > MAX_ENTRIES:
+        raise InputError(f"it has more than the limit of {MAX_ENTRIES:,} entries")
     file = msgspec.convert(data, _File, strict=False)  # the JSON form has its counts as strings
     if (rank := rank_in_name(path)) is None:
         raise InputError("a dump does not say which rank wrote it, so its name must end with the rank, as in dump_3")

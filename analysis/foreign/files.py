@@ -14,6 +14,7 @@ from .profiler import Trace, read_trace
 
 MAX_BYTES = 1 << 30
 """Of one file, once unpacked."""
+_KEPT_BYTES = 128 << 20
 _GZIP, _PICKLE = b"\x1f\x8b", b"\x80"
 _TRACE_SUFFIXES = (".json", ".gz", ".pkl", ".pickle")
 
@@ -45,7 +46,9 @@ def read_file(path: Path) -> Trace | Dump:
         raise InputError(error.strerror or str(error)) from error
     except (msgspec.ValidationError, OverflowError) as error:
         raise InputError(f"it is not laid out as PyTorch writes it ({error})") from error
-    except (msgspec.DecodeError, UnicodeDecodeError, RecursionError) as error:
+    except RecursionError as error:
+        raise InputError("its JSON is nested too deeply") from error
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
         raise InputError(f"its JSON is damaged or cut short ({error})") from error
     raise NotForeign("it is not a stallscope recording, a PyTorch profiler trace or a Flight Recorder dump")
 
@@ -65,9 +68,17 @@ def _content(path: Path) -> bytes:
         too_large = InputError(f"it holds more than the limit of {limit >> 20} MiB")
         if path.stat().st_size > limit:
             raise too_large
+        if not packed:
+            return path.read_bytes()
+        # A large one is measured before any more of it is kept, so that refusing it takes little memory.
         parts, size = [head], len(head)
-        while part := file.read(1 << 24):
-            parts.append(part)
+        while part := file.read(1 << 22):
             if (size := size + len(part)) > limit:
                 raise too_large
-        return b"".join(parts)
+            if size <= _KEPT_BYTES:
+                parts.append(part)
+        if size <= _KEPT_BYTES:
+            return b"".join(parts)
+        parts.clear()
+        file.seek(0)
+        return file.read(size)

@@ -1,6 +1,7 @@
 """Three real agents on a bad day. It fails unless every event is accounted for, nothing grows and all is put back."""
 
 import argparse
+import json
 import os
 import random
 import resource
@@ -126,6 +127,7 @@ def main():
             list(pool.map(wind_down, sites))
     cpu_s = sum(sum(resource.getrusage(who)[:2]) for who in (resource.RUSAGE_SELF, resource.RUSAGE_CHILDREN))
     print(f"\n{weather.counts.total()} troubles: {dict(sorted(weather.counts.items()))}")
+    (out / "usage.json").write_text(json.dumps({site.node.name: site.usage for site in sites}))
     print(f"{cpu_s / (time.monotonic() - started_s):.0%} of a core in all. The logs and the recording are in {out}\n")
     failed = report(sites)
     sys.exit(failed != {check.__name__ for check in checks.CHECKS} if options.plant else bool(failed))

@@ -213,7 +213,7 @@ def test_replayed_and_malformed_datagrams_are_counted_and_revive_nobody(cluster)
     last = tap.passed[-1]
     for datagram in (*tap.passed, b"", os.urandom(1500), last[:10], last[:-1], last[:20] + b"\xff" + last[21:]):
         tap.send(datagram)
-    added = {"replayed": len(tap.passed), "malformed": 3, "wrong_key": 2}
+    added = {"replayed": len(tap.passed), "malformed": 3, "wrong_key": 2, "other_version": 0}
     wait_for(lambda: a.status()["refused_datagrams"] == {reason: before[reason] + added[reason] for reason in added})
     assert states(a) == {"b": "lost"}
     assert "replayed" in problems(a)
