@@ -1,6 +1,6 @@
 """Time to a target loss under slowdowns and sleeps: with advice, without, and waiting for everyone.
 
-    python benchmarks/diloco_lab.py TEXT [--severities 0 0.5 1] [--rounds 12]
+    python benchmarks/diloco_lab.py TEXT [--severities 0 0.5 1] [--rounds 12] [--seeds 1 2 3]
 
 The three trainers run at once on one lab cluster, so they meet the very same faults. Training is real; the GPUs'
 speed, the sleeps and logind's notice of them are emulated. In each 20 s of the schedule, at severity S:
@@ -12,16 +12,21 @@ The target is the validation loss that waiting for everyone has after `--rounds`
 """
 
 import argparse
+import copy
 import itertools
 import json
 import os
 import signal
+import statistics
 import subprocess
 import sys
 import tempfile
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+
+from msgspec.structs import replace
 
 TRAINERS = ("advice", "no advice", "waits for all")
 PERIOD, STEP_S, CYCLE_S = 20, 0.05, 20
@@ -59,26 +64,41 @@ def learners(text, rank):
     from stallscope.schedulers.training.building import build_optimizer, build_task
     from stallscope.schedulers.training.config import Config, Model
 
-    def learn(trainer, peers):
+    def say(report):
+        os.write(1, json.dumps(report).encode() + b"\n")
+
+    def learn(trainer, peers, seed):
         config, silicon = (
-            Config(data=text, model=Model(layers=1, width=32, context=32, batch=8)),
+            Config(data=text, seed=seed, model=Model(layers=1, width=32, context=32, batch=8)),
             Silicon.of_this_node(),
         )
         task = build_task(config)
         options = {"policy": Policy(h_min=PERIOD, h_max=4 * PERIOD), "advice": trainer == "advice"}
         options |= {"policy": Policy.fixed(PERIOD), "patience_s": 3600} if trainer == "waits for all" else {}
         diloco = DiLoCo(task.model, build_optimizer(config, task), peers, rank, **options)
-        os.write(1, json.dumps({"trainer": trainer, "rank": rank, "ready": True}).encode() + b"\n")
+        # Beside the training, or a trainer would pay for the measurement at each of its merges.
+        judge, judged = (
+            ThreadPoolExecutor(1),
+            build_task(replace(config, model=replace(config.model, batch=128))),
+        )
+
+        @torch.no_grad()
+        def say_with_loss(report, weights):
+            judged.model.load_state_dict(weights)
+            say(report | {"loss": judged.validation_loss()})
+
+        say({"trainer": trainer, "rank": rank, "ready": True})
         os.read(go, 1)
         for step in itertools.count():
             with tracer.stage("step"), silicon.compute("gpu", STEP_S):
                 (loss := task.loss(rank, len(peers), step)).backward()
             if merge := diloco.step(loss):
                 report = {"trainer": trainer, "rank": rank, "at_s": time.time(), "round": merge.round}
+                report |= {"merged": merge.merged, "reason": merge.reason}
                 if rank == 1:  # it never sleeps
-                    with torch.no_grad():
-                        report["loss"] = task.validation_loss()
-                os.write(1, json.dumps(report | {"merged": merge.merged, "reason": merge.reason}).encode() + b"\n")
+                    judge.submit(say_with_loss, report, copy.deepcopy(task.model.state_dict()))
+                else:
+                    say(report)
 
     children, (go, let_go) = [], os.pipe()
     for order in map(json.loads, sys.stdin):
@@ -88,10 +108,10 @@ def learners(text, rank):
         while children:
             os.kill(children[-1], signal.SIGKILL)
             os.waitpid(children.pop(), 0)
-        for trainer, peers in order.items():
+        for trainer, terms in order.items():
             children.append(os.fork())
             if not children[-1]:
-                learn(trainer, peers)
+                learn(trainer, *terms)
 
 
 def disturb(nodes, severity, over):
@@ -117,7 +137,7 @@ def disturb(nodes, severity, over):
             until(20)
 
 
-def race(nodes, processes, reports, severity, rounds, target):
+def race(nodes, processes, reports, trainers, severity, seed, rounds, target, out):
     """The seconds that each trainer took, and the target."""
     from stallscope.lab.cluster import free_port
 
@@ -138,9 +158,15 @@ def race(nodes, processes, reports, severity, rounds, target):
     def reached_s(trainer):
         return next((report["at_s"] - began_s for report in own(trainer) if report["loss"] <= target), None)
 
+    def crossed_s(trainer):
+        """As if the loss fell evenly between merges, which takes away what merging often gains by itself."""
+        before, after = next(pair for pair in itertools.pairwise(own(trainer)) if pair[1]["loss"] <= target)
+        share = (before["loss"] - target) / (before["loss"] - after["loss"])
+        return before["at_s"] + share * (after["at_s"] - before["at_s"]) - began_s
+
     reports.clear()
-    order({trainer: [f"{node.address}:{free_port()}" for node in nodes] for trainer in TRAINERS})
-    wait_until(lambda: sum("ready" in report for report in reports) == len(nodes) * len(TRAINERS))
+    order({trainer: ([f"{node.address}:{free_port()}" for node in nodes], seed) for trainer in trainers})
+    wait_until(lambda: sum("ready" in report for report in reports) == len(nodes) * len(trainers))
     over = threading.Event()
     faults = threading.Thread(target=disturb, args=(nodes, severity, over), daemon=True)
     began_s = time.time()
@@ -149,19 +175,25 @@ def race(nodes, processes, reports, severity, rounds, target):
     if target is None:
         wait_until(lambda: len(own("waits for all")) >= rounds)
         target = own("waits for all")[rounds - 1]["loss"]
-    wait_until(lambda: all(map(reached_s, TRAINERS)))
+    wait_until(lambda: all(map(reached_s, trainers)))
     over.set()
     faults.join()
     order({})
-    for trainer in TRAINERS:
+    for trainer in trainers:
         last = own(trainer)[-1]
         earlier = [each for each in reports if each["trainer"] == trainer and each.get("at_s", 1e99) < last["at_s"] - 1]
         lost = sum(any(a > b for a, b in zip(each["merged"], last["merged"], strict=True)) for each in earlier)
         reasons = {each["reason"] for each in own(trainer)}
-        print(
-            f"  {trainer:14}{reached_s(trainer):6.1f} s  steps {last['merged']}, {lost} merges lost; {sorted(reasons)}"
-        )
-    return [reached_s(trainer) for trainer in TRAINERS], target
+        print(f"  {trainer:14}{reached_s(trainer):6.1f} s ({crossed_s(trainer):.1f} between merges)", end="")
+        print(f"  steps {last['merged']}, {lost} merges lost; {sorted(reasons)}")
+        if out:
+            with (out / "merges.jsonl").open("a") as file:
+                for each in own(trainer):
+                    print(
+                        json.dumps(each | {"at_s": each["at_s"] - began_s, "severity": severity, "seed": seed}),
+                        file=file,
+                    )
+    return {trainer: (reached_s(trainer), crossed_s(trainer)) for trainer in trainers}, target
 
 
 def main():
@@ -172,9 +204,11 @@ def main():
     parser.add_argument("text", type=os.path.abspath)
     parser.add_argument("--severities", type=float, nargs="+", default=[0, 0.5, 1])
     parser.add_argument("--rounds", type=int, default=12)
-    parser.add_argument("--out", type=Path, help="keep the recording and the logs here")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3], help="of the weights and the batches")
+    parser.add_argument("--waiting", type=int, default=99, help="for how many seeds the slowest trainer meets faults")
+    parser.add_argument("--out", type=Path, help="keep the recording, the logs and each merge here")
     options = parser.parse_args()
-    own, reports, target = [sys.executable, os.path.abspath(__file__)], [], None
+    own, reports, targets = [sys.executable, os.path.abspath(__file__)], [], {}
 
     def read(process):
         for line in process.stdout:
@@ -192,13 +226,28 @@ def main():
             )
             threading.Thread(target=read, args=(processes[-1],), daemon=True).start()
         cluster.start_agents()
-        for severity in options.severities:
-            print(f"severity {severity}", flush=True)
-            (advised_s, blind_s, waiting_s), target = race(
-                cluster.nodes, processes, reports, severity, options.rounds, target
+        races = {severity: [] for severity in options.severities}
+        for seed, severity in itertools.product(options.seeds, options.severities):
+            print(f"seed {seed}, severity {severity}", flush=True)
+            trainers = TRAINERS if seed not in targets or seed in options.seeds[: options.waiting] else TRAINERS[:2]
+            terms = (trainers, severity, seed, options.rounds, targets.get(seed), options.out)
+            times_s, targets[seed] = race(cluster.nodes, processes, reports, *terms)
+            races[severity].append(times_s)
+    summarise(races)
+
+
+def summarise(races):
+    for (severity, own), trainer in itertools.product(races.items(), TRAINERS):
+        print(f"severity {severity}, {trainer}:", end="")
+        for way, name in enumerate(("at a merge", "between merges")):
+            times_s = [(each[trainer][way], each["advice"][way]) for each in own if trainer in each]
+            ratios = [other_s / advised_s for other_s, advised_s in times_s]
+            print(
+                f"  {name} {statistics.fmean(other_s for other_s, _ in times_s):.1f} s,",
+                f"{statistics.geometric_mean(ratios):.2f}x ({min(ratios):.2f} to {max(ratios):.2f});",
+                end="",
             )
-            print(f"  to {target:.3f}: {waiting_s / advised_s:.2f}x sooner than waiting,", end=" ")
-            print(f"{blind_s / advised_s:.2f}x than without advice", flush=True)
+        print()
 
 
 if __name__ == "__main__":

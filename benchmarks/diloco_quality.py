@@ -1,97 +1,84 @@
 """DiLoCo's validation loss against data-parallel training's, on the very same batches.
 
-    python benchmarks/diloco_quality.py TEXT [--steps N] [--period H] [--seed S]
+    python benchmarks/diloco_quality.py TEXT [--steps N] [--seeds S...] [--period H] [--outer LR MOMENTUM STEPS]
 
-DiLoCo runs in three processes. Data-parallel training is its exact equal in one: the mean of the three gradients. It
-gets the better of two rates, since its batch is three times as large.
+DiLoCo runs in three processes. Unless `--free`, they keep in step, as idle nodes of one speed do, and so merge at
+h_min. Data-parallel training is its exact equal in one process: the mean of the three gradients. It gets the better
+of two rates, since its batch is three times as large.
 """
 
 import argparse
 import functools
 import multiprocessing
-import pickle
 from concurrent.futures import ProcessPoolExecutor
 
 import torch
+import torch._dynamo  # an optimizer imports it, and forked learners should not each pay for that
 
 from stallscope.lab.cluster import free_port
 from stallscope.schedulers.diloco import DiLoCo, Policy
 from stallscope.schedulers.training.building import build_optimizer, build_task
 from stallscope.schedulers.training.config import Config, Model, Optimizer
 
-LEARNERS, LR = 3, 3e-3
+LEARNERS, LR, WARM_UP_STEPS = 3, 3e-3, 50
 
 
-def build(options, lr):
-    config = Config(data=options.text, seed=options.seed, model=Model(context=32, batch=8), optimizer=Optimizer(lr=lr))
+def build(options, seed, lr):
+    """The task, the optimizer, and a function that sets the rate for a step."""
+    config = Config(data=options.text, seed=seed, model=Model(context=32, batch=8), optimizer=Optimizer(lr=lr))
     task = build_task(config)
     optimizer = build_optimizer(config, task)
-    rate = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 50, 1 - step / options.steps))
-    return task, optimizer, rate
+
+    def set_rate(step):
+        optimizer.param_groups[0]["lr"] = lr * max(min((step + 1) / WARM_UP_STEPS, 1 - step / options.steps), 0)
+
+    return task, optimizer, set_rate
 
 
-def train_together(task, optimizer, rate, steps):
-    for step in range(steps):
+def learner(options, seed, peers, rank):
+    task, optimizer, set_rate = build(options, seed, LR)
+    settings = {"policy": Policy(kind="forecast" if options.free else "fixed", h_min=options.period)}
+    settings |= {"advice": False, "patience_s": 600}
+    settings |= zip(("outer_lr", "outer_momentum", "momentum_steps"), options.outer, strict=False)
+    total, step, unmerged = LEARNERS * options.steps, 0, 0
+    with DiLoCo(task.model, optimizer, peers, rank, total_steps=total, **settings) as diloco:
+        while not diloco.done:
+            set_rate(sum(diloco.merged) / LEARNERS + unmerged)
+            task.loss(rank, LEARNERS, step).backward()
+            step, unmerged = step + 1, 0 if diloco.step() else unmerged + 1
+    assert options.free or diloco.merged == (options.steps,) * LEARNERS
+    return task.validation_loss(), diloco.round, diloco.merged
+
+
+def data_parallel(options, seed, lr):
+    task, optimizer, set_rate = build(options, seed, lr)
+    for step in range(options.steps):
+        set_rate(step)
         (sum(task.loss(rank, LEARNERS, step) for rank in range(LEARNERS)) / LEARNERS).backward()
         optimizer.step()
         optimizer.zero_grad()
-        rate.step()
-
-
-def pretrained(options):
-    task, optimizer, rate = build(options, options.lr)
-    train_together(task, optimizer, rate, options.pretrain)
-    return pickle.dumps([part.state_dict() for part in (task.model, optimizer, rate)])
-
-
-def learner(options, peers, start, rank):
-    task, optimizer, rate = build(options, options.lr)
-    for part, state in zip((task.model, optimizer, rate), pickle.loads(start), strict=True):
-        part.load_state_dict(state)
-    settings = {
-        "policy": Policy.fixed(options.period),
-        "outer_lr": options.outer_lr,
-        "outer_momentum": options.momentum,
-    }
-    with DiLoCo(task.model, optimizer, peers, rank, advice=False, patience_s=600, **settings) as diloco:
-        for step in range(options.pretrain, options.steps):
-            task.loss(rank, LEARNERS, step).backward()
-            diloco.step()
-            rate.step()
-    assert diloco.merged == (options.steps - options.pretrain,) * LEARNERS
-    return task.validation_loss()
-
-
-def data_parallel(options, lr):
-    task, optimizer, rate = build(options, lr)
-    train_together(task, optimizer, rate, options.steps)
     return task.validation_loss()
 
 
 def main():
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("text")
     parser.add_argument("--steps", type=int, default=2000)
-    parser.add_argument("--period", type=int, default=50)
-    parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--lr", type=float, default=LR)
-    parser.add_argument("--outer-lr", type=float, default=0.7)
-    parser.add_argument("--momentum", type=float, default=0.9)
-    parser.add_argument("--pretrain", type=int, default=0, help="data-parallel steps first, out of --steps")
+    parser.add_argument("--seeds", type=int, nargs="+", default=[1, 2, 3])
+    parser.add_argument("--period", type=int, help="in place of the h_min that grows")
+    parser.add_argument("--outer", type=float, nargs=3, default=(), help="in place of the default outer step")
+    parser.add_argument("--free", action="store_true", help="the default policy: each learner at its own pace")
     parser.add_argument("--alone", action="store_true", help="leave out data-parallel training")
     options = parser.parse_args()
     torch.set_num_threads(1)
-    peers = [f"127.0.0.1:{free_port()}" for _ in range(LEARNERS)]
-    with ProcessPoolExecutor(LEARNERS + 2, multiprocessing.get_context("fork")) as pool:
-        baselines = pool.map(data_parallel, [options] * 2, [] if options.alone else [LR, 2 * LR])
-        start = pool.submit(pretrained, options).result()
-        diloco, *_ = pool.map(functools.partial(learner, options, peers, start), range(LEARNERS))
-        print(f"DiLoCo, merging every {options.period} steps: {diloco:.4f}", flush=True)
-        if options.alone:
-            return
-        together = list(baselines)
-    print(f"data-parallel, at rates {LR} and {2 * LR}: {together[0]:.4f}, {together[1]:.4f}")
-    print(f"DiLoCo ends {diloco / min(together) - 1:+.1%} from the better")
+    for seed in options.seeds:
+        peers = [f"127.0.0.1:{free_port()}" for _ in range(LEARNERS)]
+        with ProcessPoolExecutor(LEARNERS, multiprocessing.get_context("fork")) as pool:
+            (loss, merges, steps), *_ = pool.map(functools.partial(learner, options, seed, peers), range(LEARNERS))
+            print(f"seed {seed}: DiLoCo {loss:.4f} after {merges} merges of {steps} steps", flush=True)
+            if not options.alone:
+                slow, fast = pool.map(functools.partial(data_parallel, options, seed), (LR, 2 * LR))
+                print(f"  data-parallel {slow:.4f} and {fast:.4f}: {loss / min(slow, fast) - 1:+.1%}", flush=True)
 
 
 if __name__ == "__main__":

@@ -116,7 +116,7 @@ def _policy(config: Path | None) -> "Policy":
     from stallscope.schedulers.training.config import load_config
 
     settings = convert(load_config(config).diloco if config else {}, Settings, f"{config}: [diloco] ")
-    return msgspec.structs.replace(settings, kind="forecast")
+    return msgspec.structs.replace(settings, kind="forecast", gaps=())
 
 
 def _recorded(path: Path) -> "np.ndarray":

@@ -12,6 +12,10 @@ class Version(msgspec.Struct, frozen=True, array_like=True):
     round: int
     merged: tuple[int, ...]  # by learner: how many of its steps these weights hold
 
+    @property
+    def mean_steps(self) -> float:
+        return sum(self.merged) / len(self.merged)
+
     def behind(self, other: "Version") -> bool:
         """Whether the other holds all of this one's work, and more."""
         return self.merged != other.merged and all(a <= b for a, b in zip(self.merged, other.merged, strict=True))

@@ -17,8 +17,8 @@ class Outer:
     negative.
     """
 
-    def __init__(self, model: nn.Module, version: Version, lr: float, momentum: float) -> None:
-        self._model, self._lr, self._momentum = model, lr, momentum
+    def __init__(self, model: nn.Module, version: Version, lr: float, momentum: float, momentum_steps: int) -> None:
+        self._model, self._lr, self._momentum, self._momentum_steps = model, lr, momentum, momentum_steps
         self._parameters, self.version = trainable(model), version
         self.weights = flatten(self._tensors(), "cpu")
         self.velocity = self.weights.new_zeros(sum(parameter.numel() for parameter in self._parameters))
@@ -45,7 +45,7 @@ class Outer:
         shares = lineage.shares(versions)
         # A change to weights that the others have left behind points the wrong way.
         steps = {entry.rank: entry.steps for entry in entries if entry.steps and entry.version.id in shares}
-        weights, velocity = self.weights, self.velocity
+        weights, velocity, merged = self.weights, self.velocity, lineage.successor(plan.id, versions, steps)
         if len({version.id for version in versions}) > 1:
             sender = next(entry.rank for entry in entries if entry.version.id == self.version.id)
             share = shares.get(self.version.id, 0.0) if sender == rank else 0.0
@@ -54,11 +54,13 @@ class Outer:
             change = (
                 self.change().mul_(steps[rank] / sum(steps.values())) if rank in steps else torch.zeros_like(weights)
             )
+            # Early changes are large and soon outdated, and carrying them further does lasting harm.
+            momentum = self._momentum * merged.mean_steps / max(self._momentum_steps, merged.mean_steps)
             learnt = _summed(change)[: len(velocity)]
-            velocity.mul_(self._momentum).add_(learnt)
-            learnt.add_(velocity, alpha=self._momentum).mul_(self._lr)
+            velocity.mul_(momentum).add_(learnt)
+            learnt.add_(velocity, alpha=momentum).mul_(self._lr)
             weights.sub_(change)
-        self.weights, self.velocity, self.version = weights, velocity, lineage.successor(plan.id, versions, steps)
+        self.weights, self.velocity, self.version = weights, velocity, merged
         self.load()
         return steps
 

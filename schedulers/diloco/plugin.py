@@ -23,6 +23,7 @@ class _Run:
             saved=saved,
             outer_lr=settings.outer_lr,
             outer_momentum=settings.outer_momentum,
+            momentum_steps=settings.momentum_steps,
             advice=settings.advice and setup.advisor,
             patience_s=settings.patience_s,
             start_s=settings.start_s,

@@ -2,10 +2,13 @@
 
 from .policy import Policy
 
+OUTER_LR, OUTER_MOMENTUM, MOMENTUM_STEPS = 0.9, 0.8, 2000
+
 
 class Settings(Policy, frozen=True, forbid_unknown_fields=True, kw_only=True):
-    outer_lr: float = 0.7
-    outer_momentum: float = 0.9
+    outer_lr: float = OUTER_LR
+    outer_momentum: float = OUTER_MOMENTUM
+    momentum_steps: int = MOMENTUM_STEPS
     advice: bool = True
     patience_s: float = 5.0
     start_s: float = 120.0

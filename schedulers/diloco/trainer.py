@@ -24,8 +24,9 @@ from .group import Group
 from .lineage import Version
 from .meeting import Meeting, new_id
 from .outer import Outer
-from .policy import Learner, Policy, Reason, decide, step_worth
+from .policy import Learner, Policy, Reason, decide, in_round, step_worth
 from .senses import Senses
+from .settings import MOMENTUM_STEPS, OUTER_LR, OUTER_MOMENTUM
 
 _MOST_FAILURES = 8
 _LOSS_SMOOTHING = 0.1
@@ -59,8 +60,9 @@ class DiLoCo:
         rank: int | None = None,
         *,
         policy: Policy | None = None,
-        outer_lr: float = 0.7,
-        outer_momentum: float = 0.9,
+        outer_lr: float = OUTER_LR,
+        outer_momentum: float = OUTER_MOMENTUM,
+        momentum_steps: int = MOMENTUM_STEPS,
         advice: Advisor | str | Path | bool = True,
         total_steps: int | None = None,
         saved: dict[str, Any] | None = None,
@@ -75,6 +77,8 @@ class DiLoCo:
             raise InputError(
                 f"outer_lr must be above 0 and outer_momentum from 0 to under 1: {outer_lr}, {outer_momentum}"
             )
+        if momentum_steps < 0:
+            raise InputError(f"momentum_steps must not be negative, and is {momentum_steps}")
         if not (0.5 <= patience_s <= 86400 and start_s >= 0):
             raise InputError(f"patience_s must be 0.5 to 86400, and start_s at least 0: {patience_s}, {start_s}")
         if not trainable(model):
@@ -82,21 +86,22 @@ class DiLoCo:
         self._optimizer, self._policy, self._total_steps = optimizer, policy or Policy(), total_steps or math.inf
         self._first_loss: float | None = None
         self._loss = math.nan
-        self._begin_round()
         with contextlib.ExitStack() as stack:
             self.rank, places, udp = addresses.meet(peers, rank)
             stack.enter_context(udp)
             self.world_size = len(places)
-            self._outer = Outer(model, Version(new_id(), 0, (0,) * len(places)), outer_lr, outer_momentum)
+            outer_step = (float(outer_lr), float(outer_momentum), int(momentum_steps))
+            self._outer = Outer(model, Version(new_id(), 0, (0,) * len(places)), *outer_step)
             if saved:
                 self._restore(saved)
                 self._outer.load()
+            self._begin_round()
             if isinstance(advice, Advisor) or not advice:
                 self._advisor = advice if isinstance(advice, Advisor) else None
             else:
                 self._advisor = stack.enter_context(Advisor(None if advice is True else advice))
             self._senses = Senses(self._advisor, self._policy.alpha)
-            job = _fingerprint(model, self._outer.weights.dtype, len(places), float(outer_lr), float(outer_momentum))
+            job = _fingerprint(model, self._outer.weights.dtype, len(places), outer_step)
             self._board = Board(self.rank, places, udp, job, Status(self._outer.version), patience_s, self._senses.beat)
             stack.callback(self._board.close)
             self._meeting = Meeting(self._board)
@@ -130,14 +135,16 @@ class DiLoCo:
         """In place of `step`, for a loop that steps the optimizer itself, as one with a GradScaler does."""
         self._sit_out_sleep()
         self._steps += 1
+        policy, was = self._policy_now, self._gap
         self._gap += step_worth(self._senses.local().slowdown)
         if loss is not None and math.isfinite(value := loss.item() if isinstance(loss, Tensor) else loss):
             self._loss = value if math.isnan(self._loss) else self._loss + _LOSS_SMOOTHING * (value - self._loss)
             self._first_loss = self._loss if self._first_loss is None else self._first_loss
         others = self._meeting.learners()
-        reason = decide(self._policy, [self._describe(), *others])
+        # The others may be waiting to hear just this, and would take more steps until the next beat.
+        reason = decide(policy, [self._describe(urgent=was < policy.least <= self._gap), *others])
         last = sum(self.merged) + self._steps * (1 + sum(each.gap is not None for each in others)) >= self._total_steps
-        if reason or last or self._gap >= self._policy.h_max or self._meeting.summons():
+        if reason or last or self._gap >= policy.most or self._meeting.summons():
             return self._merge(reason)
         return None
 
@@ -190,7 +197,7 @@ class DiLoCo:
             board.wait(all_here, 5 * BEAT_S)
         if board.strangers:
             raise InputError(
-                f"learner {min(board.strangers)} has another model, list of peers, outer_lr or outer_momentum. "
+                f"learner {min(board.strangers)} has another model, list of peers or outer step. "
                 "Frozen parameters do not travel, so every learner must load or seed them alike"
             )
         if not all_here():
@@ -200,11 +207,12 @@ class DiLoCo:
     def _begin_round(self) -> None:
         self._steps, self._gap, self._began_s = 0, 0.0, boot_s()
         self._first_loss = None
+        self._policy_now = in_round(self._policy, self._outer.version)
 
-    def _describe(self) -> Learner:
+    def _describe(self, urgent: bool = False) -> Learner:
         drop = 0.0 if self._first_loss is None else self._first_loss - self._loss
         learner = self._senses.added_to(Learner(self._gap, drop, boot_s() - self._began_s))
-        self._board.post(urgent=False, learner=learner, node=self._senses.local().node)
+        self._board.post(urgent, learner=learner, node=self._senses.local().node)
         return learner
 
     def _merge(self, calls: Reason | None) -> Merge:

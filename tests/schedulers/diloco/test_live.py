@@ -56,7 +56,7 @@ def start():
         rank.kill()
 
 
-def reference(world_size, rounds):
+def reference(world_size, rounds, momentum_steps):
     """The paper's algorithm in one process, with torch's own Nesterov step."""
     shared, learners = make()[0], [make() for _ in range(world_size)]
     outer, step = torch.optim.SGD(shared.parameters(), 0.7, momentum=0.9, nesterov=True), 0
@@ -69,31 +69,34 @@ def reference(world_size, rounds):
                 inner.zero_grad()
         for own, *local in zip(shared.parameters(), *(model.parameters() for model, _ in learners), strict=True):
             own.grad = (own - torch.stack(local).mean(0)).detach()
-        outer.step()
         step += steps
+        outer.param_groups[0]["momentum"] = 0.9 * min(1, step / momentum_steps) if momentum_steps else 0.9
+        outer.step()
     return weights(shared)
 
 
-def plain(rank, device):
+def plain(rank, device, momentum_steps):
     model, optimizer = make(seed=rank, device=device)
-    with DiLoCo(model, optimizer, policy=Policy.fixed(5), **PATIENT) as diloco:
+    outer = {"outer_lr": 0.7, "outer_momentum": 0.9, "momentum_steps": momentum_steps}
+    with DiLoCo(model, optimizer, policy=Policy.fixed(5), **outer, **PATIENT) as diloco:
         for step in range(17):
             diloco.step(backward(model, rank, step))
     assert model[0].weight.device.type == device
     return weights(model)
 
 
-def expected(rank):
-    return reference(3, [5, 5, 5, 2])
+def expected(rank, momentum_steps):
+    return reference(3, [5, 5, 5, 2], momentum_steps)
 
 
 NEEDS_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=NEEDS_GPU)])
-def test_three_learners_under_a_launcher_match_one_process(device):
-    (wanted,) = run_ranks(expected, 1, group=False)
-    for found in run_ranks(plain, 3, device, group=False):
+@pytest.mark.parametrize("momentum_steps", [0, 12])
+def test_three_learners_under_a_launcher_match_one_process(device, momentum_steps):
+    (wanted,) = run_ranks(expected, 1, momentum_steps, group=False)
+    for found in run_ranks(plain, 3, device, momentum_steps, group=False):
         torch.testing.assert_close(found, wanted, rtol=0, atol=1e-10)
 
 
@@ -202,6 +205,17 @@ def test_one_nodes_trouble_puts_off_everyones_merge(advice):
     policy = Policy(kind="gate", h_min=2, h_max=30)
     for merge, _ in run_ranks(first_merge, 2, addresses(2), policy, advice, group=False):
         assert max(merge.steps.values()) == 30
+
+
+def listed(rank, peers):
+    model, optimizer = make()
+    policy = Policy(kind="listed", h_min=1, h_max=9, gaps=(3, 1, 5))
+    with DiLoCo(model, optimizer, peers, rank, policy=policy, **PATIENT) as diloco:
+        return [step for step in range(1, 13) if diloco.step(backward(model, rank, step))]
+
+
+def test_a_listed_schedule_is_followed():
+    assert run_ranks(listed, 2, addresses(2), group=False) == [[3, 4, 9, 12]] * 2
 
 
 def diverging(rank, peers):
