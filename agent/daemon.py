@@ -118,8 +118,9 @@ class _Agent:
         for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):
             if number != signal.SIGHUP or signal.getsignal(number) != signal.SIG_IGN:  # nohup
                 signal.signal(number, lambda *_: setattr(self, "_stopping", True))
-        parts = self._build()
         node.spool.add_incident(Incident.AGENT_START)
+        parts = self._build()
+        self._record_wall_if_due()
         try:
             self._start(parts)
             self._notifier.send("READY=1")
@@ -168,6 +169,7 @@ class _Agent:
         sentence = f"the {name} part crashed, and stays off until the agent restarts: {error!r}"
         self._crashes.append(sentence)
         self._node.fault(sentence, error)
+        self._node.spool.add_incident(Incident.PART_CRASHED, name)
         self._notifier.send(f"STATUS={sentence}")
 
     def _keep_flushing(self) -> None:

@@ -67,7 +67,7 @@ class Followed:
         self._reading: Reading | None = None
         self._stored_boot_ns = self._halted_boot_ns = _NEVER_NS
         # Sampled fast from the start, so that the first operation has samples before it.
-        self._worked_boot_ns = node.clock.boot_ns()
+        self._worked_boot_ns = self._drained_boot_ns = node.clock.boot_ns()
         self.describe(how, rule)
 
     def describe(self, how: How, rule: str | None) -> None:
@@ -89,13 +89,14 @@ class Followed:
     def drain(self, boot_ns: int) -> None:
         if self._ring is None:
             return
+        since_boot_ns, self._drained_boot_ns = self._drained_boot_ns, boot_ns
         packed, lost = self._ring.drain()
         if lines := self._ring.new_notes():
             self._take_notes(lines)
         if lost:
             self.lost += lost
             self._open_operations = self._open_marks = 0
-            self._node.spool.losses.add(self.source, lost)
+            self._node.spool.losses.add(self.source, lost, since_boot_ns)
             self._node.fault(f"events of process {self.pid} were lost: its ring overflowed, or is corrupt")
         if packed:
             self._take_events(packed, boot_ns)

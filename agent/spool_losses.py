@@ -41,10 +41,11 @@ class Losses:
         self._saved = self._unreported.copy()
         self._write(self._saved, _FILE_BYTES)
 
-    def add(self, subject: str, count: int) -> None:
+    def add(self, subject: str, count: int, since_boot_ns: int | None = None) -> None:
+        """They are from just now, unless `since_boot_ns` says otherwise."""
         with self._lock:
-            if not self._unreported:
-                self._since_boot_ns = self._clock.boot_ns()
+            since_boot_ns = since_boot_ns or self._clock.boot_ns()
+            self._since_boot_ns = min(self._since_boot_ns, since_boot_ns) if self._unreported else since_boot_ns
             for counts in (self._of_this_run, self._unreported):
                 counts[subject if subject in counts or len(counts) < _MAX_SUBJECTS else "others"] += count
 

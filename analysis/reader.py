@@ -154,7 +154,7 @@ class SegmentReader:
         for name, boots in by_node.items():
             node = recording.node(name)
             _read_host(node, boots, window_ns, recording)
-            _warn_of_dropped(node, window_ns, recording)
+            _warn_of_gaps(node, window_ns, recording)
             for boot, timebase in boots:
                 _read_heartbeats(node, boot, timebase, bases, recording)
                 recording.sources += _read_sources(node, boot, timebase, timebase.to_boot(window_ns))
@@ -246,11 +246,17 @@ def _read_host(node: Node, boots: list[tuple[_Boot, _Timebase]], window_ns: tupl
         node.series.setdefault(signal, {})[device] = Series(table["time_ns"], table["value"], table["window_ns"])
 
 
-def _warn_of_dropped(node: Node, window_ns: tuple[int, int], into: Recording) -> None:
+def _warn_of_gaps(node: Node, window_ns: tuple[int, int], into: Recording) -> None:
     if count := sum(loss.value for loss in node.happenings(Incident.DROPPED, *window_ns)):
         into.warnings.append(
             f"{node.name} dropped {count:,.0f} records (a full disk, or a ring that overflowed), "
             "and verdicts about those moments may be wrong"
+        )
+    # A crash may be long before the window, and lasts until the agent's next start.
+    started_ns = max((start.start_ns for start in node.happenings(Incident.AGENT_START, 0, window_ns[0])), default=0)
+    for part in sorted({crash.subject for crash in node.happenings(Incident.PART_CRASHED, started_ns, window_ns[1])}):
+        into.warnings.append(
+            f"the {part} part of {node.name}'s agent crashed, so verdicts after that may be wrong; see the agent's log"
         )
 
 

@@ -66,6 +66,7 @@ class Incident(enum.StrEnum):
     AGENT_START = "agent.start"
     AGENT_STOP = "agent.stop"
     AGENT_GAP = "agent.gap"  # the agent did not run, and nothing says that the node slept
+    PART_CRASHED = "agent.crash"  # the part `subject` records nothing more until the agent starts again
     DROPPED = "dropped"  # `value` records of `subject` (a source, or a layout's name) were lost
     FAULT = "fault"  # the agent met trouble and went on; `subject` says what
     PROBE_STATE = "probe.state"  # `subject` is "<probe>=<state>"

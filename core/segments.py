@@ -94,14 +94,21 @@ def scan(data: bytes, on_damage: Callable[[int, int], None] = lambda start, end:
             offset = data.find(_MAGIC, offset + 1)
             continue
         if version > FORMAT:
-            raise InputError(f"it is in format {version}, and this stallscope reads up to {FORMAT}: upgrade it")
+            raise _newer(version)
         if offset > good_end:
             on_damage(good_end, offset)
         good_end = crc_at + _CRC.size
         yield Block(kind, source, first_ns, last_ns, payload_bytes, view[offset:good_end], good_end)
         offset = good_end
+    # A later format may lay its headers out otherwise, but for the magic number and the version.
+    if not good_end and data.startswith(_MAGIC) and data[4:5] > bytes([FORMAT]):
+        raise _newer(data[4])
     if good_end < len(data):
         on_damage(good_end, len(data))
+
+
+def _newer(version: int) -> InputError:
+    return InputError(f"it is in format {version}, and this stallscope reads up to {FORMAT}: upgrade it")
 
 
 def find_segments(path: Path) -> list[Path]:

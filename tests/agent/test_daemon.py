@@ -11,6 +11,7 @@ import time
 import psutil
 import pytest
 
+from stallscope.analysis.explanation import open_segments
 from stallscope.core.notes import ProcessNote
 from stallscope.core.records import EVENT, INCIDENT, WALL, Incident
 from support import STALLSCOPE, stallscope, wait_for
@@ -78,6 +79,7 @@ main()
     assert (agent.process.returncode, len(agent.rows(EVENT))) == (0, 2)
     assert [fault["subject"] for fault in agent.incidents(Incident.FAULT)] == [problem]
     assert "ZeroDivisionError" in agent.log()
+    assert "the sensors part of" in open_segments([agent.state_dir]).recording().warnings[0]
 
 
 def test_systemd_hears_ready_watchdog_and_stopping(tmp_path):

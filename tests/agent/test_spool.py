@@ -81,6 +81,21 @@ def test_what_piles_up_is_bounded_and_counted(open_spool):
     assert losses(spool) == [("walls", 7), ("1:1", events)]
 
 
+def test_a_loss_that_could_not_be_written_is_reported_once_by_the_next_agent(open_spool):
+    killed, receipts = open_spool(), []
+    killed.folder.rmdir()
+    killed.folder.touch()
+    killed.add_events("1:1", bytes(3 * EVENT.struct.size), 0, 0)
+    killed.losses.add("1:1", 40)  # as an overflowing ring does
+    killed.when_accounted_for("1:1", lambda: receipts.append("given"))
+    assert receipts == []
+    killed.flush()
+    killed.folder.unlink()
+    for _ in range(2):
+        open_spool().close()
+    assert (losses(killed), receipts) == ([("1:1", 43)], ["given"])
+
+
 def test_a_value_that_does_not_fit_costs_only_its_record(open_spool):
     spool = open_spool()
     for boot_ns in (1, 1 << 70, 3):

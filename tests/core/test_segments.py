@@ -94,9 +94,11 @@ def rewritten(block, offset, data):
     return body + struct.pack("<I", zlib.crc32(body))
 
 
-def test_a_newer_format_asks_for_an_upgrade():
-    with pytest.raises(InputError, match="upgrade"):
-        list(scan(rewritten(sample()[0], 4, bytes([segments.FORMAT + 1]))))
+@pytest.mark.parametrize("rest", [None, b"laid out in some other way" * 9])
+def test_a_newer_format_asks_for_an_upgrade(rest):
+    block = rewritten(sample()[0], 4, bytes([segments.FORMAT + 1]))
+    with pytest.raises(InputError, match=r"format 2.*upgrade"):
+        list(scan(block[:5] + rest if rest else block))
 
 
 @pytest.mark.parametrize(("offset", "data"), [(10, struct.pack("<I", 1)), (34, b"nonsense")])
