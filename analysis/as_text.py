@@ -13,7 +13,7 @@ from .model import Finding, Stall
 from .outside import OutsideRun
 from .outside.forms import engine_headline, engine_rows
 from .summary_forms import bubble_rows, summary_headline, summary_rows
-from .words import duration
+from .words import count, duration
 
 _MAX_STALLS = 20
 _MAX_WAITERS = 4
@@ -50,13 +50,17 @@ def overview(explanation: Explanation) -> str:
     ranks = [rank for run in explanation.runs for rank in run.job.ranks]
     if not ranks:
         return "No job was recorded. Start one with `stallscope run`, or follow one with `stallscope attach`."
+    # A restarted rank is a second process in the same place.
+    places = {
+        (run.job, rank if rank.number is None else rank.number) for run in explanation.runs for rank in run.job.ranks
+    }
     nodes = {rank.node for rank in ranks if rank.node}
-    seen = _count(len(ranks), "rank") + f" on {_count(len(nodes), 'node')}" * bool(nodes)
+    seen = count(len(places), "rank") + f" on {count(len(nodes), 'node')}" * bool(nodes)
     if not (stalls := explanation.stalls):
         return f"No stalls, in {seen}."
     lost, to_power = (duration(sum(s.lost_ns for s in stalls if s.power or every)) for every in (True, False))
     share = f"{to_power} of it" if any(stall.power for stall in stalls) else "none of it"
-    return f"{_count(len(stalls), 'stall')}, in {seen}: {lost} lost, {share} to power."
+    return f"{count(len(stalls), 'stall')}, in {seen}: {lost} lost, {share} to power."
 
 
 def headline(stall: Stall) -> str:
@@ -98,10 +102,6 @@ def place(rank: Rank) -> str:
 
 def _on(origin: Rank | None) -> str:
     return f" on {place(origin)}" if origin else ""
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}" + "s" * (number != 1)
 
 
 def _block(title: str, rows: list[Row]) -> str:

@@ -5,15 +5,16 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stallscope.core.signals import Signal
 from stallscope.tracer.events import Op
 
-from .arrays import MS, Spans
+from .arrays import MS, SECOND, Spans
 from .job import NEVER, Job, Outcome, Rank, is_message, op_name
 from .model import Delay, Phase, Suspect, Waiter
 from .timeline import Timeline
 
 _SHORTEST_NS = 500 * MS
-_TOGETHER_NS = 30 * MS  # processes that are killed together are gone within this
+_TOGETHER_NS = 200 * MS  # processes that are killed together are gone within this
 
 
 class _Stuck(NamedTuple):
@@ -35,6 +36,8 @@ def find_hangs(job: Job, timelines: dict[Rank, Timeline]) -> Iterator[tuple[Dela
     )
     for start_ns, end_ns in zip(outages.start_ns.tolist(), outages.end_ns.tolist(), strict=True):
         within = sorted((s for s in stuck if start_ns <= s.begin_ns <= end_ns), key=lambda s: s.begin_ns)
+        if _interrupted(job, start_ns):
+            continue
         first_by_rank = {s.rank: s for s in reversed(within)}
         if any(
             s.outcome != Outcome.OPEN or _overdue(job, s, timelines.get(s.rank)) or _deserted(job, s) for s in within
@@ -83,10 +86,20 @@ def _deserted(job: Job, stuck: _Stuck) -> bool:
     """When one rank dies, a launcher ends the rest before their operations can fail."""
     if not stuck.rank.source or stuck.rank.source.exit_ns is None or stuck.column("op") <= Op.IRECV:
         return False
-    exits_ns = (rank.source.exit_ns for rank in _awaited(stuck, job.ranks, stuck.end_ns) if rank.source)
-    return any(
-        exit_ns and stuck.begin_ns - _SHORTEST_NS < exit_ns < stuck.end_ns - _TOGETHER_NS for exit_ns in exits_ns
-    )
+    for source in (rank.source for rank in _awaited(stuck, job.ranks, stuck.end_ns) if rank.source):
+        if (exit_ns := source.exit_ns) and stuck.begin_ns - _SHORTEST_NS < exit_ns < stuck.end_ns:
+            kills = source.node.signal(Signal.OOM_KILLS).values()
+            if exit_ns < stuck.end_ns - _TOGETHER_NS or any(
+                s.increase(exit_ns - SECOND, exit_ns + SECOND) > 0 for s in kills
+            ):
+                return True
+    return False
+
+
+def _interrupted(job: Job, start_ns: int) -> bool:
+    """Whether it began with Ctrl-C. One that was already there, and made the user press it, is a hang."""
+    endings = (rank.ending for rank in job.ranks if rank.ending and rank.ending.interrupted)
+    return any(abs(ending.time_ns - start_ns) < _SHORTEST_NS for ending in endings)
 
 
 def _hang(

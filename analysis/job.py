@@ -71,6 +71,10 @@ class Ending(NamedTuple):
     time_ns: int
     exception: str | None  # the class of the one that nothing caught
 
+    @property
+    def interrupted(self) -> bool:
+        return self.exception == "KeyboardInterrupt"
+
 
 @dataclass(eq=False)
 class Rank:

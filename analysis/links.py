@@ -49,6 +49,15 @@ class Links:
         tunnels = {name for name, series in node.signal(Signal.LINK_TUNNEL).items() if series.value.max() > 0}
         return set() if used & tunnels else used
 
+    def on_loopback(self) -> bool:
+        """Whether the transfer stayed within one machine."""
+        node, source = self.scene.node, self.scene.suspect.rank.source
+        if source is None or any(suspect.rank.node is not node for suspect in self.scene.delay.suspects):
+            return False
+        rows = source.connections.between(self.scene.window[0] - KEYFRAME_NS, self.scene.window[1])
+        hosts = (end.rpartition(":")[0] for end in (*set(rows["local"]), *set(rows["remote"])))
+        return set(rows["interface"]) <= {"lo"} or len(set(hosts)) == 1
+
     def outages(self) -> dict[str, Spans]:
         losses = self.scene.node.carrier_losses
         return {name: losses[name] for name in self.series(Signal.LINK_UP)}

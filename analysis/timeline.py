@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stallscope.core.records import Incident
 from stallscope.tracer.events import CPU_ERROR_NS
 
 from . import baseline
@@ -129,6 +130,9 @@ def _learn_compute(job: Job, timeline: Timeline, work: _Work) -> None:
     # Neither a failed operation nor what follows it is ordinary work, and a new group begins by warming up.
     ordinary = work.done[earlier] & (work.world == work.world[earlier]) & (earlier != np.arange(len(earlier)))
     ordinary &= ~timeline.idle
+    if (source := timeline.rank.source) and (dropped := source.node.spans(Incident.DROPPED, source.name)):
+        # Operations that were not recorded would look like one long stretch of compute.
+        ordinary &= dropped.covered_ns(*timeline.compute()) == 0
     timeline.under_way = ordinary & ~_starting(timeline.kind, work.world)
     teaches = ordinary & (timeline.work_ratio == 1)
     by_kind = groups(timeline.kind)

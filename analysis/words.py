@@ -15,3 +15,7 @@ def clock_fall(from_hz: float, to_hz: float) -> str:
 
 def bit_rate(bits_per_s: float) -> str:
     return f"{bits_per_s / 1e9:g} Gb/s" if bits_per_s >= 1e9 else f"{bits_per_s / 1e6:g} Mb/s"
+
+
+def count(number: int, noun: str) -> str:
+    return f"{number} {noun}" + "s" * (number != 1)

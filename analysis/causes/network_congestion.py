@@ -4,7 +4,7 @@ from ..arrays import MS
 from ..links import Links
 from ..model import Phase
 from ..scene import Scene
-from ..words import duration
+from ..words import count, duration
 from .cause import Answer, Cause, Found, RuledOut, Unchecked
 
 _DELAYED_ACK_NS = 10 * MS  # what a late acknowledgement or two adds to a smoothed round trip
@@ -17,6 +17,8 @@ def judge(scene: Scene) -> Answer:
     if scene.delay.phase is Phase.HANG:
         return None
     links, node = Links(scene), scene.node
+    if links.on_loopback():
+        return RuledOut("network")
     late, rise_ns, retransmits = links.lateness(), links.round_trip_rise_ns(), links.retransmits()
     each_ns = scene.excess_ns / len(scene.suspect.spans)
     evidence, strength = [], 0.0
@@ -30,11 +32,9 @@ def judge(scene: Scene) -> Answer:
         strength += rise_ns
     # Each loss in a row doubles the wait.
     if retransmits and (evidence or scene.accounts_for(_RETRANSMIT_NS * 2 ** min(retransmits, 10))):
-        evidence.append(f"{scene.who} had to send {retransmits} segments again")
+        evidence.append(f"{scene.who} had to send {count(retransmits, 'segment')} again")
         strength += retransmits * MS
     if not evidence:
-        if all(suspect.rank.node is node for suspect in scene.delay.suspects):
-            return RuledOut("network")
         return RuledOut("congestion") if late else Unchecked("congestion (no heartbeats)")
     if links.busier():
         evidence.append(f"far more traffic than usual went through {node.name}'s link")

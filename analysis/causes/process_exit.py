@@ -36,7 +36,7 @@ def _left_first_ns(scene: Scene) -> int | None:
     if ((rank.operations["outcome"] > Outcome.DONE) & (rank.operations["end_ns"] >= delay.start_ns)).any():
         return None
     broke_ns = None if delay.timed_out else delay.failed_ns
-    if rank.ending and rank.ending.exception != "KeyboardInterrupt" and scene.suspect.late and broke_ns is not None:
+    if rank.ending and not rank.ending.interrupted and scene.suspect.late and broke_ns is not None:
         return rank.ending.time_ns if rank.ending.time_ns <= broke_ns + _LAST_WORDS_NS else None
     left_ns = rank.ending.time_ns if rank.ending else rank.source.exit_ns if rank.source else None
     latest_ns = min(broke_ns or delay.onset_ns, delay.start_ns + 2 * SECOND) + 4 * scene.slack_ns

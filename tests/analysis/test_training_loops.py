@@ -5,9 +5,10 @@ import pytest
 from stallscope.analysis.explanation import explain
 from stallscope.analysis.model import OWN_CODE
 from stallscope.analysis.reader import ALL_TIME
+from stallscope.core.records import Incident
 from stallscope.core.signals import Signal
-from stallscope.tracer.events import Op, Type
-from support.simulation import START_UNIX_NS, Cluster
+from stallscope.tracer.events import EVENT, Op, Type
+from support.simulation import START_UNIX_NS, Cluster, during
 
 RANKS = range(3)
 
@@ -125,6 +126,7 @@ def test_a_sleep_that_only_overlaps_another_rank_s_pause_is_a_stall_of_its_own(t
         (101, 0, "process_exit", "ended with ValueError"),
         (0, 4, "process_exit", "exited"),
         (102, 4, "application", "never joined"),
+        (102, 0, None, None),
     ],
 )
 def test_an_interpreter_that_takes_seconds_to_go(tmp_path, note, ends_after_s, cause, words):
@@ -135,20 +137,28 @@ def test_an_interpreter_that_takes_seconds_to_go(tmp_path, note, ends_after_s, c
     cluster.spend(2, 3, "sleep")
     cluster[2].exit_s = cluster[0].now_s = cluster[2].now_s
     cluster.meet(calls, Type.FAILED)
-    (stall,) = cluster.explain(tmp_path).stalls
-    assert (stall.cause, stall.origin.number) == (cause, 2)
-    assert words in stall.evidence[0]
+    stalls = cluster.explain(tmp_path).stalls
+    assert [(s.cause, s.origin.number, words in s.evidence[0]) for s in stalls] == [(cause, 2, True)] * bool(cause)
 
 
-@pytest.mark.parametrize(("outlived_s", "expected"), [(0.08, [("process_exit", 2)]), (0.005, [])])
-def test_a_launcher_ends_the_others_at_once(tmp_path, outlived_s, expected):
+@pytest.mark.parametrize(("outlived_s", "oom_kills", "found"), [(0.3, 0, True), (0.08, 1, True), (0.08, 0, False)])
+def test_a_launcher_ends_the_others_at_once(tmp_path, outlived_s, oom_kills, found):
     cluster = Cluster().run(5)
+    cluster[2].signals[Signal.OOM_KILLS, "host"] = during(5.1, 99, oom_kills, 0)
     cluster[2].exit_s = cluster[2].now_s + 0.1
     for rank in (0, 1):
         cluster.compute(rank)
         cluster.enter(rank, Op.ALL_REDUCE)
         cluster[rank].exit_s = cluster[2].exit_s + outlived_s
-    assert verdicts(cluster.explain(tmp_path, end_s=6)) == expected
+    assert verdicts(cluster.explain(tmp_path, end_s=6)) == [("process_exit", 2)] * found
+
+
+def test_records_that_were_dropped_are_no_pause(tmp_path):
+    cluster = Cluster().run(9)
+    for machine in cluster.machines[:2]:
+        machine.events = [e for e in machine.events if not 4e9 < EVENT.unpack(e)[0] - machine.boot_offset_ns < 7e9]
+        machine.incidents = [(4.2, 7.2, Incident.DROPPED, machine.process)]
+    assert verdicts(cluster.explain(tmp_path)) == []
 
 
 def test_a_stray_barrier_meets_the_first_of_two_buckets(tmp_path):
