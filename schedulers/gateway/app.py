@@ -80,13 +80,14 @@ class Front:
         raise Failure(413, "too_large", f"the body is larger than {most / (1 << 20):g} MiB; see --max-body-mib")
 
     async def _list_models(self, request: web.BaseRequest) -> web.StreamResponse:
-        """Those of every replica that answers. If none does, it is a request like any other, which may wake one."""
+        """If no replica shows any, it is a request like any other, which may wake one or be told why not."""
+        self._fleet.refresh(now())
         awake = [replica.catalogue for replica in self._fleet.replicas if not replica.troubled]
         lists = await asyncio.gather(*(each.ask(self._fleet.session, request.headers) for each in awake))
         models = {name: model for found in lists for name, model in found.items()}
-        # What other nodes serve while they sleep can be asked for too.
-        resting = [replica.catalogue for replica in self._fleet.replicas if replica.state in ("draining", "asleep")]
-        models = models and {name: entry(name) for each in resting for name in sorted(each.names)} | models
+        if models or not awake:  # chat programs ask often, and must not wake a replica whose models are known
+            resting = [each.catalogue for each in self._fleet.replicas if each.state in ("draining", "asleep")]
+            models = {name: entry(name) for each in resting for name in sorted(each.names)} | models
         wanted = request.path.removeprefix("/v1/models").removeprefix("/")
         if not models and wanted:
             raise Failure(503, "unavailable", "no replica shows its models just now; GET /v1/models says why", 5)

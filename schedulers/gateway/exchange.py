@@ -45,6 +45,7 @@ class Exchange:
         """It is cancelled when the client leaves."""
         self._replicas = await self._fleet.serving(self._question, self._request.headers)
         self._fleet.tickets.add(self)
+        self._fleet.note_request()
         try:
             self._enqueue(self._replicas)
             outcome = await self._outcome
@@ -119,7 +120,7 @@ class Exchange:
         others = [each for each in self._replicas if each is not attempt.replica and not each.troubled]
         if not attempt.replica.troubled:  # a guess must not take a slot from a request that waits
             others = [each for each in others if each.device.has_room and not self._fleet.core.waiting]
-        if others:
+        if others and (attempt.replica.troubled or self._fleet.take_hedge()):
             self._enqueue(others)
 
     def _retry(self, attempt: Attempt, result: Attempt | Failure) -> None:

@@ -27,6 +27,7 @@ from .settings import Settings
 _TICK_S, _IDLE_TICK_S = 0.025, 0.5
 _SPARE_AFTER_S = 2.0  # of queueing, before a sleeping replica is woken to help the others
 _LISTING_PATIENCE_S = 1.0
+_HEDGES_PER_REQUEST, _MOST_HEDGES = 0.1, 5.0
 _USUAL_TOKENS = 256
 _PROMPT_TOKEN_COST = 0.1  # in generated tokens
 _log = logging.getLogger(__name__)
@@ -53,6 +54,8 @@ class Fleet:
         self._states = dict.fromkeys(self.replicas, "ready")
         self._stirred = asyncio.Event()
         self._pressure, self._told_s, self._queue_since_s, self._advised_s = 0.0, -math.inf, math.inf, -math.inf
+        self._planning: asyncio.Handle | None = None
+        self._hedges = _MOST_HEDGES
         self._warned = False
 
     @contextlib.asynccontextmanager
@@ -98,22 +101,33 @@ class Fleet:
 
     def submit(self, job: Job[Ticket]) -> None:
         """Raises Refused. The ticket may be started before this returns."""
-        self._refresh(now_s := now())
+        self.refresh(now_s := now())
         self.core.submit(job, now_s)
-        self._dispatch(now_s)
+        if len(self.core.waiting) == 1:
+            self._dispatch(now_s)
+        self.dispatch()
         self._stirred.set()
 
     def dispatch(self) -> None:
-        if self.core.waiting:
-            self._refresh(now_s := now())
-            self._dispatch(now_s)
+        """Once for all that happens in this turn of the loop, so that planning takes less as the loop falls behind."""
+        if self.core.waiting and not self._planning:
+            self._planning = asyncio.get_running_loop().call_soon(self._plan)
+
+    def note_request(self) -> None:
+        self._hedges = min(self._hedges + _HEDGES_PER_REQUEST, _MOST_HEDGES)
+
+    def take_hedge(self) -> bool:
+        """Where every request is late, the replicas are busy, and sending each twice would make that worse."""
+        allowed = self._hedges >= 1
+        self._hedges -= allowed
+        return allowed
 
     def note_length(self, question: Question, tokens: int) -> None:
         if 0 < tokens < question.max_tokens:
             self._lengths.append(tokens)
 
     def status(self) -> dict[str, Any]:
-        self._refresh(now())
+        self.refresh(now())
         replicas = [
             {
                 "url": replica.url,
@@ -127,6 +141,11 @@ class Fleet:
         ]
         return {"replicas": replicas, "waiting": len(self.core.waiting), "pressure": self._pressure}
 
+    def _plan(self) -> None:
+        self._planning = None
+        self.refresh(now_s := now())
+        self._dispatch(now_s)
+
     def _dispatch(self, now_s: float) -> None:
         batches, refused = self.core.dispatch(now_s)
         for batch in batches:
@@ -134,7 +153,7 @@ class Fleet:
         for job, refusal in refused:
             job.ticket.refuse(refusal)
 
-    def _refresh(self, now_s: float) -> None:
+    def refresh(self, now_s: float) -> None:
         if self._advisor.wait_for_change(0) or now_s > self._advised_s + _IDLE_TICK_S:
             self._advised_s, advice = now_s, self._advisor.nodes()
             for replica in self.replicas:
@@ -145,7 +164,7 @@ class Fleet:
     async def _tick(self, checks: aiohttp.ClientSession) -> None:
         began_s = now()
         while True:
-            self._refresh(now_s := now())
+            self.refresh(now_s := now())
             for ticket in list(self.tickets):
                 ticket.review(now_s)
             self.dispatch()

@@ -23,7 +23,8 @@ from .settings import MAX_SLOTS, ReplicaSettings
 
 _SLOTS_IF_UNTOLD = 256  # such an engine keeps its own queue
 _CHECK_PERIOD_S, _IDLE_CHECK_PERIOD_S = 0.25, 2.0
-_CHECK_TIMEOUT = aiohttp.ClientTimeout(total=5, sock_connect=1.5, sock_read=2)
+_CONNECT_S, _CHECK_S, _LAG_S = 1.5, 5.0, 0.25
+_CHECK_TIMEOUT = aiohttp.ClientTimeout(total=_CHECK_S, sock_connect=_CONNECT_S, sock_read=2)
 _RESTART_PATIENCE_S = 5.0
 _WAKE_S, _WAKE_PERIOD_S = 0.5, 2.0  # the least that waking takes, and how often the packet is repeated
 _SUSPECT_DOUBT_S, _WARMING_DOUBT_S = 5.0, 0.25
@@ -154,6 +155,7 @@ class Replica:
         await asyncio.gather(*tasks, return_exceptions=True)
 
     async def _check(self, session: aiohttp.ClientSession) -> None:
+        began_s = now()
         try:
             async with session.get(f"{self.url}/health", timeout=_CHECK_TIMEOUT, allow_redirects=False) as response:
                 status = response.status
@@ -170,9 +172,12 @@ class Replica:
                 self._owes_since_s = self._owes_since_s if self._streams else math.inf
         except aiohttp.SocketTimeoutError:
             self._hangs = True  # or it answers nothing while it works
-        except (aiohttp.ClientError, OSError):
-            self._down_since_s = min(self._down_since_s, now())
-            self._forget()
+        except (aiohttp.ClientError, OSError) as error:
+            # A time-out that fires late shows that this process had no CPU, and says nothing of the replica.
+            due_s = began_s + (_CONNECT_S if isinstance(error, aiohttp.ConnectionTimeoutError) else _CHECK_S)
+            if not (isinstance(error, TimeoutError) and now() > due_s + _LAG_S):
+                self._down_since_s = min(self._down_since_s, now())
+                self._forget()
         finally:
             self._checked_s, self._checking = now(), None
 

@@ -17,6 +17,7 @@ Ticket = TypeVar("Ticket")
 _LOOKAHEAD = 16  # waiting jobs that are planned for, among those with the same choice of devices
 _SAMPLED, _SAMPLED_PER_SLOT = 64, 16  # waiting jobs that stand for a longer queue, in an admission
 _GOLDEN = (math.sqrt(5) - 1) / 2
+_HELD_BACK = 3  # of those, how many are offered a free slot in vain before it is left free
 _RETEST_S = 10.0
 _LEAST_RETRY_S = 0.05
 
@@ -174,9 +175,11 @@ class Core(Generic[Ticket]):
     def _next_batch(self, now_s: float) -> Batch[Ticket] | None:
         slots = _Slots(now_s)
         planned: Counter[tuple[Device, ...]] = Counter()
+        held_back: Counter[Device] = Counter()
         for job in self.waiting:
             planned[job.devices] += 1
-            if planned[job.devices] > _LOOKAHEAD or not any(device.has_room for device in job.devices):
+            hopeful = (device.has_room and held_back[device] < _HELD_BACK for device in job.devices)
+            if planned[job.devices] > _LOOKAHEAD or not any(hopeful):
                 continue
             fresh, self._fresh = self._fresh, None
             options = fresh[2] if fresh and fresh[:2] == (job, now_s) else _options(job, slots, now_s)
@@ -187,6 +190,7 @@ class Core(Generic[Ticket]):
                     break
                 if batch := self._begin(job, option, now_s):
                     return batch
+                held_back[option.device] += 1
         return None
 
     def _begin(self, first: Job[Ticket], option: _Option, now_s: float) -> Batch[Ticket] | None:

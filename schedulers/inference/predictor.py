@@ -6,7 +6,7 @@ goes, or the power state moves. A forecast plays that forward; learning looks at
 
 import math
 from collections import Counter, deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from statistics import NormalDist
 from typing import Any, NamedTuple
@@ -78,6 +78,7 @@ class Predictor:
         self._arrivals: dict[str, tuple[float, float]] = {}  # by model: recent batches, and the seconds they needed
         self._open_s = 0.0  # recent time with a slot free beside a batch
         self._unrest, self._surprise = 1.0, 0.0  # how much the level wanders, over its prior; and the last error
+        self._stretches: dict[Hashable, float] = {}  # planning a queue asks for the same ones again and again
         self._load = 0.0
         self._now_s = self._faded_s = self._changed_s = -math.inf
 
@@ -85,6 +86,7 @@ class Predictor:
         if power != self._power:
             self._advance(now_s)
             self._power = power
+            self._stretches.clear()
 
     def forecast(self, work: Work, now_s: float, waiting: Sequence[Work] = ()) -> Forecast:
         """From its start in the next free slot. `waiting` are the batches that will follow it, in order."""
@@ -154,6 +156,7 @@ class Predictor:
                     features[feature] = exposure / earned_s
             needed = math.log(earned_s) + (clock.slowness - then.slowness) / earned_s
             self._gauge_unrest(self.regression.update(features, needed))
+            self._stretches.clear()
             self._seen.add(model)
             self._score(run.forecast, now_s - run.began_s)
         del self.runs[run]
@@ -168,6 +171,7 @@ class Predictor:
 
     def restore(self, state: Mapping[str, Any]) -> None:
         self.regression.restore(state)
+        self._stretches.clear()
         self._seen, self._unrest = set(state["seen"]), float(state["unrest"])
         self._errors.extend(map(float, state["errors"]))
         self._calibrate()
@@ -192,6 +196,7 @@ class Predictor:
             self.regression.fade(LEVEL, math.exp((self._faded_s - now_s) / _LEVEL_FADES_S), self._unrest)
             self._faded_s = now_s
         self._now_s = now_s
+        self._stretches.clear()
 
     def _play(self, model: str, needs_s: float, waiting: Sequence[Work]) -> float:
         running, elapsed_s, full_s, queue = self._with(model), 0.0, 0.0, deque(waiting)
@@ -239,7 +244,10 @@ class Predictor:
         return {**self._running, model: self._running[model] + 1}
 
     def _stretch(self, model: str, running: Mapping[str, float]) -> float:
-        return _exp(self.regression.predict(surroundings(model, running, self._power, self._now_s)))
+        if (key := (model, *running.items())) not in self._stretches:
+            features = surroundings(model, running, self._power, self._now_s)
+            self._stretches[key] = _exp(self.regression.predict(features))
+        return self._stretches[key]
 
     def _left_s(self, run: Run) -> float:
         earned_s = self._clocks[run.work.model].earned_s - run.clock_then.earned_s

@@ -37,12 +37,12 @@ class Regression:
         self.covariance = np.zeros((0, 0))
         self.noise = _NOISE_AT_FIRST  # the variance of recent errors
 
-    def weight(self, feature: Feature) -> float:
-        index = self._index.get(feature)
-        return self._priors[feature[0]].mean if index is None else self._weights[index]
-
     def predict(self, features: Features) -> float:
-        return sum(self.weight(feature) * value for feature, value in features.items())
+        total = 0.0
+        for feature, value in features.items():
+            index = self._index.get(feature)
+            total += value * (self._priors[feature[0]].mean if index is None else self._weights[index])
+        return total
 
     def sigma(self, features: Features) -> float:
         """Of a prediction, from what is not yet known about the weights."""

@@ -20,6 +20,10 @@ class SkippingLoop(asyncio.SelectorEventLoop):
         super().__init__(selector := _Selector())
         self.time = lambda: selector.now_s
 
+    def skip(self, seconds):
+        """As if the process had not been run for so long."""
+        self._selector.now_s += seconds
+
     def run_in_executor(self, executor, function, *arguments):
         (done := self.create_future()).set_result(function(*arguments))
         return done

@@ -52,7 +52,7 @@ class Home:
 
     def __init__(self):
         self.advice, self.held, self.woken, self.served = {}, [], [], []
-        self.away, self.wakes = set(), True
+        self.away, self.wakes, self.prompt_s = set(), True, 0.0
 
     def tell(self, node, state, slowdown=None):
         self.advice[node] = NodeAdvice(node, state, slowdown)
@@ -79,10 +79,11 @@ class Home:
     async def answer(self, request):
         number = request.path[1]
         if request.method == "GET":
-            return web.json_response({"total_slots": 2})
+            return web.json_response({"total_slots": 2, "data": [{"id": "smol"}]})
         self.served.append(int(number))
         response = web.StreamResponse()
         await response.prepare(request)
+        await asyncio.sleep(self.prompt_s)
         for _ in range((await request.json())["max_tokens"]):
             await asyncio.sleep(0.1)
             while self.away & {f"front{number}", f"back{number}"}:
@@ -110,13 +111,13 @@ def play(tmp_path):
         await web.TCPSite(runner, "127.0.0.1", 0).start()
         return f"http://127.0.0.1:{runner.addresses[0][1]}"
 
-    async def run(count, story):
+    async def run(count, slots, story):
         async with contextlib.AsyncExitStack() as stack:
             home = Home()
             url = await listen(stack, home.answer)
-            replicas = tuple(ReplicaSettings(f"{url}/{n}", (f"front{n}", f"back{n}")) for n in range(count))
+            replicas = tuple(ReplicaSettings(f"{url}/{n}", (f"front{n}", f"back{n}"), (), slots) for n in range(count))
             own = {"state_dir": tmp_path, "memory": tmp_path / "memory", "wake_timeout_s": 20}
-            fleet = Fleet(Settings(replicas=replicas, host="", port=0, **own), home)
+            home.fleet = fleet = Fleet(Settings(replicas=replicas, host="", port=0, **own), home)
             await stack.enter_async_context(fleet.running())
             home.client = await stack.enter_async_context(
                 aiohttp.ClientSession(await listen(stack, Front(fleet).handle))
@@ -124,10 +125,10 @@ def play(tmp_path):
             await asyncio.sleep(1)
             await story(home)
 
-    def play(count):
+    def play(count, slots=None):
         def decorate(story):
             with asyncio.Runner(loop_factory=SkippingLoop) as runner:
-                runner.run(run(count, story))
+                runner.run(run(count, slots, story))
 
         return decorate
 
@@ -138,6 +139,8 @@ def test_a_request_wakes_the_only_replica_and_waits_for_it(play):
     @play(1)
     async def story(home):
         home.tell("back0", NodeState.ASLEEP)
+        async with home.client.get("/v1/models") as response:
+            assert [model["id"] for model in (await response.json())["data"]] == ["smol"]
         await asyncio.sleep(5)
         assert not home.woken
         asked = asyncio.create_task(home.ask(tokens=20))
@@ -199,6 +202,24 @@ def test_slowed_and_warming_replicas_are_avoided(play, state, slowdown):
             home.tell(f"back{worse}", state, slowdown)
             await home.ask()
             assert home.served[-1] != worse
+
+
+def test_when_every_request_is_late_few_are_sent_twice(play):
+    @play(2, slots=50)
+    async def story(home):
+        await asyncio.gather(*(home.ask(tokens=1) for _ in range(50)))
+        home.prompt_s = 1.0
+        assert await asyncio.gather(*(home.ask(tokens=1) for _ in range(20))) == [(1, None)] * 20
+        assert len(home.served) == 50 + 20 + 5
+
+
+def test_a_gateway_that_gets_no_cpu_does_not_blame_its_replica(play):
+    @play(1)
+    async def story(home):
+        for _ in range(100):
+            asyncio.get_running_loop().skip(0.9)
+            await asyncio.sleep(0)
+            assert home.fleet.replicas[0].state != "down"
 
 
 def test_a_chat_stays_with_the_replica_that_has_it_cached(play):
