@@ -13,6 +13,9 @@ _WINDOW = 5
 """Steps are judged together with their neighbours: tokens come in bursts, and a sample may cut a message in two."""
 _SLOWER = 0.2
 _FAR_SLOWER = 1.5  # never noise
+_SLOWER_ON_WIRE = 0.05
+_WIRE_WINDOW = 15
+_LONGEST_NAP_NS = 350 * MS
 _COMPARED_NS = 400 * MS
 _CLEAR_CHANGE = 3.0
 """In samples times squared distance. A pace that falls to a third, or passes to another rank, just makes it."""
@@ -23,13 +26,37 @@ def slow_steps(steps: Steps) -> Array:
     expected_ns = steps.table["expected_ns"]
     # One step that brought a great deal must not make up for its neighbours.
     excess_ns = steps.excess_ns.clip(-2 * steps.step_ns)
-    around_ns, usual_ns = (
-        np.convolve(values, np.ones(_WINDOW))[_WINDOW // 2 :][: len(values)] for values in (excess_ns, expected_ns)
-    )
+    around_ns, usual_ns = _around(excess_ns, _WINDOW), _around(expected_ns, _WINDOW)
     # Where the pace drifts, a window's noise is five steps' worth, and would hide one long pause.
     lone = excess_ns > max(4 * _noise_ns(excess_ns), 2 * steps.step_ns)
     clear = around_ns > np.minimum(4 * _noise_ns(around_ns), _FAR_SLOWER * usual_ns)
     return np.asarray((around_ns > _SLOWER * usual_ns) & (lone | clear))
+
+
+def held_up_steps(steps: Steps, on_wire: Spans) -> Array:
+    """Which steps, with their neighbours, lost a little time that was seen to pass on the wire.
+
+    A link that dozes holds up one message in a few, by a fraction of a long token. The pace alone could not tell that
+    from noise. Tokens that are quicker than a sample need no such help, since one nap costs them several steps.
+    """
+    table, excess_ns = steps.table, steps.excess_ns.clip(-steps.step_ns, steps.step_ns)
+    if steps.step_ns < SAMPLE_NS or not (on_time := excess_ns <= _SLOWER_ON_WIRE * table["expected_ns"]).any():
+        return np.zeros(len(table), bool)
+    # A long wait is a stall of its own, and says nothing about its neighbours.
+    short = steps.excess_ns < _LONGEST_NAP_NS
+    wire_ns = on_wire.covered_ns(table["start_ns"], table["time_ns"])
+    usual_ns = _around(table["expected_ns"], _WIRE_WINDOW)
+    usual_wire_ns = usual_ns * (wire_ns[on_time].sum() / max(table["expected_ns"][on_time].sum(), 1))
+    lost_ns, extra_wire_ns = (
+        _around(excess_ns * short, _WIRE_WINDOW),
+        _around(wire_ns * short, _WIRE_WINDOW) - usual_wire_ns,
+    )
+    by_chance_ns = np.maximum(3 * np.sqrt(usual_wire_ns * SAMPLE_NS), 2 * SAMPLE_NS)
+    return np.asarray((lost_ns > _SLOWER_ON_WIRE * usual_ns) & (extra_wire_ns > np.maximum(lost_ns / 2, by_chance_ns)))
+
+
+def _around(values: Array, count: int) -> Array:
+    return np.convolve(values, np.ones(count))[count // 2 :][: len(values)]
 
 
 def _noise_ns(excess_ns: Array) -> float:
@@ -38,16 +65,18 @@ def _noise_ns(excess_ns: Array) -> float:
     return -float(np.median(quick_ns)) if len(quick_ns) else 0.0
 
 
-def episodes(steps: Steps, slow: Array, holders: Sequence[Spans]) -> Iterator[tuple[int, int]]:
+def episodes(steps: Steps, slow: Array, held_up: Array, holders: Sequence[Spans]) -> Iterator[tuple[int, int]]:
     """The first and last step of each stretch of slow ones. `holders` says when each rank, or the wire, had the work.
 
     A stretch ends at a rest, and where the pace or the holder changes: a machine that is busy all the while must not
     make one stall of all the faults that come meanwhile.
     """
     table, excess_ns = steps.table, steps.excess_ns
-    rows = np.flatnonzero(slow & (excess_ns > _SLOWER * np.maximum(table["expected_ns"], steps.step_ns / 2)))
+    least = np.where(held_up, 2 * _SLOWER_ON_WIRE, _SLOWER)
+    rows = np.flatnonzero((slow | held_up) & (excess_ns > least * np.maximum(table["expected_ns"], steps.step_ns / 2)))
     rested_ns = np.cumsum(table["start_ns"] - np.append(table["start_ns"][0], table["time_ns"][:-1]))
-    apart = (np.diff(rows) > _WINDOW) | (np.diff(rested_ns[rows]) > SAMPLE_NS)
+    reach = np.where(held_up[rows[1:]] & held_up[rows[:-1]], _WIRE_WINDOW, _WINDOW)
+    apart = (np.diff(rows) > reach) | (np.diff(rested_ns[rows]) > SAMPLE_NS)
     for episode in np.split(rows, np.flatnonzero(apart) + 1) if len(rows) else []:
         first, stop = int(episode[0]), int(episode[-1]) + 1
         cuts = _changes(steps, slice(first, stop), holders) if len(episode) > 1 else []

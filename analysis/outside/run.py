@@ -10,7 +10,7 @@ from ..arrays import MS, SECOND, Spans
 from ..job import Rank
 from ..model import Cost, Delay, Phase, Suspect, Waiter
 from .engines import Engine
-from .episodes import episodes, slow_steps
+from .episodes import episodes, held_up_steps, slow_steps
 from .gpus import own_gpus
 from .origins import Stretch
 from .steps import Gauge, Steps, find_steps, traffic
@@ -43,10 +43,14 @@ class OutsideRun:
     def __init__(self, engine: Engine) -> None:
         self.job = engine.job
         self._engine, self._turns = engine, Turns(engine)
-        self._steps = find_steps(engine, self._turns)
+        self._on_wire = Spans.union(self._turns.in_flight.values())
+        self._steps = [
+            steps.paced_without(held_up_steps(steps, self._on_wire)) for steps in find_steps(engine, self._turns)
+        ]
         self._slow = {steps: slow_steps(steps) for steps in self._steps}
+        self._held_up = {steps: held_up_steps(steps, self._on_wire) for steps in self._steps}
         self._calm_rows = {
-            steps: np.flatnonzero(~(slow | steps.table["opening"] | steps.table["unfinished"]))
+            steps: np.flatnonzero(~(slow | self._held_up[steps] | steps.table["opening"] | steps.table["unfinished"]))
             for steps, slow in self._slow.items()
         }
         self.step_ns = self._steps[0].step_ns if self._steps else 0
@@ -57,9 +61,9 @@ class OutsideRun:
         exits = list(self._exits)
         yield from exits
         broken = Spans.of([delay.start_ns for delay in exits], [delay.end_ns for delay in exits])
-        holders = [Spans.union(self._turns.in_flight.values()), *(self._turns[rank].working for rank in self.job.ranks)]
+        holders = [self._on_wire, *(self._turns[rank].working for rank in self.job.ranks)]
         for steps, slow in self._slow.items():
-            for first, last in episodes(steps, slow, holders):
+            for first, last in episodes(steps, slow, self._held_up[steps], holders):
                 for delay in self._delays(steps, first, last):
                     if broken.covered_ns(delay.start_ns, delay.end_ns) < (delay.end_ns - delay.start_ns) / 2:
                         yield delay

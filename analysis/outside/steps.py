@@ -2,7 +2,7 @@
 
 import enum
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
@@ -42,6 +42,16 @@ class Steps:
     @cached_property
     def excess_ns(self) -> Array:
         return np.asarray(self.table["time_ns"] - self.table["start_ns"] - self.table["expected_ns"])
+
+    def paced_without(self, left_out: Array) -> "Steps":
+        """With the usual pace of the other steps, if that is quicker. A slight slowdown passes for usual at first."""
+        table = self.table.take(slice(None))
+        ordinary = ~(left_out | table["opening"] | table["unfinished"]) & (self.excess_ns < self.step_ns / 2)
+        if not left_out.any() or ordinary.sum() < STEADY_MOVES:
+            return self
+        scale = min(1 + self.excess_ns[ordinary].sum() / table["expected_ns"][ordinary].sum(), 1)
+        table["expected_ns"] = (table["expected_ns"] * np.where(table["opening"], 1, scale)).astype(np.int64)
+        return replace(self, table=table, step_ns=int(self.step_ns * scale))
 
 
 def find_steps(engine: Engine, turns: Turns) -> list[Steps]:

@@ -30,7 +30,7 @@ class Star:
     def __init__(self, compute_ms=(6, 10, 20), wire_ms=0.1, seed=0):
         self.now_ns, self.compute_ms, self.wire_ms = EPOCH_NS, compute_ms, wire_ms
         self.random = np.random.default_rng(seed)
-        self.work = [[], [], []]
+        self.work, self.dozing = [[], [], []], None
         self.messages = {pair: [] for worker in (0, 1, 2) for pair in ((0, worker), (worker, 0))}
         self.messages |= {("client", 0): [], (0, "client"): []}
 
@@ -59,6 +59,8 @@ class Star:
 
     def send(self, source, target, size, extra_ms=0):
         sent_ns = self.now_ns
+        if target == self.dozing and self.random.random() < 0.5:
+            extra_ms += self.random.uniform(0, 100)  # until the next beacon
         self.rest((self.wire_ms + extra_ms) / 1000 * ("client" not in (source, target)))
         self.messages[source, target].append((sent_ns, self.now_ns, size))
 
@@ -328,3 +330,27 @@ def test_a_worker_that_dies_in_a_long_prompt_is_the_origin():
     (engine,) = find_engines(star.recording)
     (delay,) = delays(OutsideRun(engine))
     assert (delay.failed_ns, [suspect.rank.number for suspect in delay.suspects]) == (died_ns, [2])
+
+
+@settings(max_examples=8)
+@given(st.integers(0, 1000), st.sampled_from([120, 200]))
+def test_a_link_that_dozes_costs_long_tokens_under_a_fifth_and_is_found(seed, head_ms):
+    star = Star(compute_ms=(head_ms, 10, 10), seed=seed)
+    star.chat(100)
+    began_ns, star.dozing = star.now_ns, 2
+    star.chat(100)
+    ended_ns, star.dozing = star.now_ns, None
+    star.chat(100)
+    found = delays(star.run())
+    assert {(delay.phase, delay.suspects[0].rank.number) for delay in found} == {(Phase.TRANSFER, 2)}
+    assert began_ns - SECOND < found[0].start_ns < found[-1].end_ns < ended_ns + SECOND
+    lost_ns = sum(arrived_ns - sent_ns for sent_ns, arrived_ns, _ in star.messages[0, 2])
+    assert sum(delay.excess_ns for delay in found) == pytest.approx(lost_ns, rel=0.4)
+
+
+def test_a_small_slowdown_beside_a_slow_link_is_not_put_down_to_the_link():
+    for seed in range(8):
+        star = Star(compute_ms=(100, 20, 20), wire_ms=15, seed=seed)
+        for star.compute_ms in ((100, 20, 20), (100, 20, 40), (100, 20, 20)):
+            star.chat(100)
+        assert not delays(star.run())
