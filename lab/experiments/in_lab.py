@@ -51,12 +51,15 @@ _SHAMS = [
 _PACE_S = {"tensor": 0.012, "pipeline": 0.006}
 _TOKEN_S = 0.016
 _MAX_TOKENS = 12
+_START_S, _TRIAL_S = 10, 4.5  # on two cores; a trial with its share of the shams
 
 
 def run_in_lab(experiment: Experiment, transitions: Sequence[str], kinds: Sequence[Parallelism], count: int) -> None:
     order = random.Random(experiment.seed)
     experiment.notes.append(_EMULATED)
     with_replica = count >= len(WAYS) and any(trial.late_peer for each in transitions for trial in _KINDS[each])
+    minutes = round(len(kinds) * (_START_S + len(transitions) * count * _TRIAL_S) / 60)
+    experiment.say(f"It takes about {max(minutes, 1)} min, and less with --trials. Ctrl-C reports the trials so far.")
     for parallelism in kinds:
         with Cluster(experiment.folder(parallelism), _MACHINES[: 3 + with_replica]) as cluster:
             if cluster.not_isolated:

@@ -20,7 +20,7 @@ class Means(NamedTuple):
     operation: Operation
     way_back: str
     can_kill: bool = False  # the engine, by breaking its connections
-    opposite: Operation | None = None  # held for the baseline, since these modes are often on already
+    opposite: Operation | None = None  # held for the rest of the experiment, since these modes are often on already
     setting: str = ""  # that mode's name in a node's report
 
 
@@ -48,6 +48,16 @@ class Plan(NamedTuple):
     def emulated(self) -> bool:
         made = [trial for trial in self.trials if trial.transition != SHAM]
         return any(self.reports[trial.node].abilities[MEANS[trial.change].operation].emulated for trial in made)
+
+    @property
+    def held_off(self) -> dict[tuple[str, Operation], str]:
+        """The nodes' modes that are off except in their own trials, each with the change that turns it on."""
+        return {
+            (trial.node, opposite): trial.change
+            for trial in self.trials
+            if trial.change in MEANS and (opposite := MEANS[trial.change].opposite)
+            if not self.reports[trial.node].abilities[opposite].refusal
+        }
 
 
 def make_plan(wanted: Wanted, power: PowerClient, order: random.Random) -> Plan:
@@ -91,6 +101,8 @@ def describe(plan: Plan, wanted: Wanted) -> Iterator[str]:
     for trial in sorted(counts, key=lambda trial: (list(CHANGES).index(trial.change), trial.node)):
         way_back = f"; the way back: {MEANS[trial.change].way_back}" if trial.change in MEANS else ""
         yield f"  {counts[trial]:3} x {trial} for {trial.seconds:g} s{way_back}"
+    for (node, _), change in plan.held_off.items():
+        yield f"  {CHANGES[change].title} on {node} is held off for the rest of the time, and then put back"
     for reason in plan.left_out:
         yield f"  left out: {reason}"
     if wanted.health_check and wanted.restart:

@@ -44,6 +44,8 @@ class OwnServers:
         self._state_dir, self._began_ns = state_dir.absolute(), boot_ns()
         self.baseline_s, self.patience_s = wanted.baseline_seconds, wanted.patience_seconds
         self._keeper = Keeper(wanted, experiment.folder() / "commands.log", experiment.say)
+        self._modes = contextlib.ExitStack()
+        self._modes_can_kill = any(MEANS[change].can_kill for change in plan.held_off.values())
         boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         self.series = Series(
             parallelism=wanted.parallelism, emulated=plan.emulated, home=plan.home, home_boot_id=boot_id
@@ -61,28 +63,23 @@ class OwnServers:
             warm_up(self.load, self.patience_s)
             self._check_followed()
             try:
-                yield self
+                with self._modes_released():
+                    yield self
             finally:
                 self._experiment.notes += self._collect()
 
     @contextlib.contextmanager
     def prepared(self, trial: Trial) -> Iterator[None]:
-        means = MEANS.get(trial.change)
-        with contextlib.ExitStack() as stack:
-            if means and means.opposite and not self._plan.reports[trial.node].abilities[means.opposite].refusal:
-                lasting_s = min(2 * self.patience_s + trial.seconds, MAX_CHANGE_S)
-                stack.enter_context(self._leased(trial.node, Change(means.opposite), lasting_s))
-            if means and means.can_kill:
+        can_kill = trial.change in MEANS and MEANS[trial.change].can_kill
+        self._hold_modes_off()
+        if can_kill or self._modes_can_kill:
+            self._keeper.revive(self.load)
+        try:
+            yield
+        except KeyboardInterrupt:
+            if can_kill:
                 self._keeper.revive(self.load)
-            try:
-                yield
-            except KeyboardInterrupt:
-                if means and means.can_kill:
-                    stack.close()
-                    self._keeper.revive(self.load)
-                raise
-        if means and means.can_kill and means.opposite:
-            self._keeper.revive(self.load)  # putting the mode back may have bounced the link once more
+            raise
 
     def cause(self, trial: Trial) -> int:
         if trial.transition == SHAM:
@@ -100,6 +97,29 @@ class OwnServers:
 
     def mend(self, trial: Trial) -> Counts:
         return Counts(rebuilds=int(self._keeper.revive(self.load)))
+
+    def _hold_modes_off(self) -> None:
+        """In every trial, or a mode that is on by default would spoil the baselines, and make the shams pass."""
+        lasting_s = min(2 * self.patience_s + self._wanted.seconds, MAX_CHANGE_S)
+        # The old leases end once the new ones are there, so that no link bounces between two trials.
+        with self._modes.pop_all():
+            for node, operation in self._plan.held_off:
+                self._modes.enter_context(self._leased(node, Change(operation), lasting_s))
+
+    @contextlib.contextmanager
+    def _modes_released(self) -> Iterator[None]:
+        with self._modes:
+            try:
+                yield
+            except KeyboardInterrupt:
+                self._release_modes()
+                raise
+            self._release_modes()
+
+    def _release_modes(self) -> None:
+        self._modes.close()
+        if self._modes_can_kill:
+            self._keeper.revive(self.load)
 
     @contextlib.contextmanager
     def _leased(self, node: str, change: Change, seconds: float) -> Iterator[Lease]:

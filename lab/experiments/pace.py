@@ -43,7 +43,7 @@ def find_baseline(tokens: Sequence[Token], least_s: float, first_token_ns: float
     count = max(_LEAST_TOKENS, lasting)
     while count <= len(gaps_ns):
         if _halves_agree(latest_ns := gaps_ns[-count:]):
-            return Baseline(statistics.fmean(latest_ns), statistics.stdev(latest_ns), first_token_ns)
+            return Baseline(statistics.fmean(latest_ns), math.sqrt(_variance(latest_ns)), first_token_ns)
         count += count // 2
     return None
 
@@ -55,6 +55,12 @@ def waits_ns(tokens: Sequence[Token], first: bool) -> list[int]:
 def _halves_agree(gaps_ns: list[int]) -> bool:
     """Two one-sided tests: the halves' means are shown to be close, which is more than not being shown to differ."""
     halves = gaps_ns[: len(gaps_ns) // 2], gaps_ns[len(gaps_ns) // 2 :]
-    error_ns = math.sqrt(sum(statistics.variance(half) / len(half) for half in halves))
+    error_ns = math.sqrt(sum(_variance(half) / len(half) for half in halves))
     difference_ns = abs(statistics.fmean(halves[0]) - statistics.fmean(halves[1]))
     return difference_ns + _ONE_SIDED_95 * error_ns <= _TOLERANCE * statistics.fmean(gaps_ns)
+
+
+def _variance(values: list[int]) -> float:
+    """In floats: the library's exact fractions would take CPU time from the engine on the controller's node."""
+    mean = statistics.fmean(values)
+    return math.fsum((value - mean) ** 2 for value in values) / (len(values) - 1)

@@ -66,7 +66,7 @@ def test_a_gpu_cap_and_eee_are_found_and_put_back(tmp_path):
             assert power.describe("garage").settings == before
     assert output, said
     report = json.loads(output)
-    assert modes == ["1", "0", "1", "0", "1"]  # off for the baseline, on for the trial, and back by the same steps
+    assert modes == ["1", "0", "1", "0", "1"]  # off for all four trials, but on within its own
     found = {trial["change"]: (trial["found"]["node"], trial["found"]["cause"]) for trial in report["trials"]}
     assert found == {"gpu-clock": ("garage", "gpu_clock"), "eee": ("garage", "link_renegotiation")}, report
     # A busy machine adds stalls of its own, which may rightly spoil a trial.

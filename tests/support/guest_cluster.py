@@ -1,13 +1,16 @@
 """Two guests with the built wheel installed as a service, and what tests do with them."""
 
 import contextlib
+import functools
 import json
 import shlex
 import shutil
 import subprocess
 import sys
+import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -39,12 +42,14 @@ def build_wheel(folder):
     return next(folder.glob("*.whl"))
 
 
-def unpack_wheel(wheel):
-    """A tar of what pip installs from it, with bytecode. Emulated CPUs would take a minute over the same work."""
-    target = wheel.parent / "installed"
-    install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-index", "--no-deps", "--target", target]
-    subprocess.run([*install, wheel], check=True)
-    return subprocess.check_output(["tar", "-C", target, "--owner=0", "--group=0", "-c", "."])
+@functools.cache
+def installed_tar():
+    """What pip installs from the wheel, with bytecode. Emulated CPUs would take a minute over the same work."""
+    with tempfile.TemporaryDirectory() as folder:
+        target = Path(folder) / "installed"
+        install = [sys.executable, "-m", "pip", "install", "--quiet", "--no-index", "--no-deps", "--target", target]
+        subprocess.run([*install, build_wheel(Path(folder))], check=True)
+        return subprocess.check_output(["tar", "-C", target, "--owner=0", "--group=0", "-c", "."])
 
 
 @contextlib.contextmanager
@@ -52,7 +57,7 @@ def installed_guests(folder, pulse=True):
     """attic runs stallscope from /opt, and office from a home folder. Both have joined by the end of the set-up."""
     if missing := [tool for tool in TOOLS if not shutil.which(tool)]:
         pytest.fail(f"no {', '.join(missing)}: apt-get install {DEBIAN_PACKAGES}")
-    installed = unpack_wheel(build_wheel(folder))
+    installed = installed_tar()
 
     def install(guest, venv):
         guest.set_pulse(False)

@@ -5,9 +5,11 @@ import shutil
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import pytest
 
+import support
 from stallscope.lab.engines import toy
 from support import wait_for
 from support.guest_cluster import PATIENCE_S, installed_guests, set_up_wifi, wait_until_joined
@@ -20,7 +22,6 @@ url = "http://127.0.0.1:{PORT}"
 model = "toy"
 max_tokens = 16
 trials = 1
-seconds = 6
 baseline_seconds = 3
 health_check = "systemctl is-active engine"
 restart = "systemctl restart engine"
@@ -33,16 +34,18 @@ def guests(tmp_path_factory):
     # Later NumPy wheels need instructions that QEMU's default CPU lacks.
     install = [sys.executable, "-m", "pip", "install", "--quiet", "--only-binary=:all:", "--python-version=3.11"]
     subprocess.run([*install, "--target", folder / "extra", "numpy<2.4", "jinja2"], check=True)
-    shutil.copy(toy.__file__, folder / "extra")
+    for script in (toy.__file__, Path(support.__file__).with_name("guest_engine.py")):
+        shutil.copy(script, folder / "extra")
     extra = subprocess.check_output(["tar", "-C", folder / "extra", "--exclude=tests", "-c", "."])
     with installed_guests(folder, pulse=False) as (attic, office):
         attic.run("stallscope service install --allow-power holds,experiments")
         ranks = " ".join(f"{guest.address}:{PORT}" for guest in (office, attic))
         for rank, guest in ((1, attic), (0, office)):
             guest.put("/tmp/extra.tar", extra)
+            # Rank 0 takes longer than the 100 ms after which an idle radio dozes, as a large model's other layers do.
             guest.run(f"""
                 mkdir /opt/extra; tar -C /opt/extra -xf /tmp/extra.tar
-                systemd-run --unit=engine --property=Restart=always /usr/bin/python3 -I -S /opt/extra/toy.py \
+                systemd-run --unit=engine --property=Restart=always --nice=-15 python3 -S /opt/extra/guest_engine.py \
                     --rank {rank} --host 0.0.0.0 --port {PORT} --compute-ms {(120, 10)[rank]} {ranks}
             """)
             wait_for(lambda guest=guest: guest.succeeds("stallscope attach --unit engine"), PATIENCE_S)
@@ -50,35 +53,36 @@ def guests(tmp_path_factory):
         yield attic, office
 
 
-def experiment(office, change, folder):
-    """Its one trial. No sham may pass."""
-    office.put("/root/experiment.toml", f'{FILE}changes = "{change}"\n'.encode())
-    command = f"PYTHONPATH=/opt/extra stallscope experiment experiment.toml --yes --json --seed 0 -o {change}"
-    unit = office.start(f"cd /root; {command} > {change}.json 2> {change}.log")
-    wait_for(lambda: time.sleep(2) or not office.succeeds(f"systemctl is-active {unit}"), 4 * PATIENCE_S)
-    print(office.run(f"cat /root/{change}.log"))
-    report = json.loads(office.run(f"cat /root/{change}.json"))
-    office.get(f"/root/{change}", folder)
-    (trial,) = report["trials"]
-    print({key: value for key, value in trial.items() if key != "tokens_ns"})
+def experiment(office, changes, seconds, folder):
+    """Its trials, by change. No sham may pass."""
+    office.put("/root/experiment.toml", f"{FILE}changes = {json.dumps(changes)}\nseconds = {seconds}\n".encode())
+    command = f"env PYTHONPATH=/opt/extra stallscope experiment experiment.toml --yes --json --seed 0 -o {changes[0]}"
+    # Not polled, since each call would take a second of the CPU that the engine runs on.
+    print(office.run(f"cd /root; timeout {3 * PATIENCE_S} {command} 2>&1 > report.json || true"))
+    report = json.loads(office.run("cat /root/report.json"))
+    office.get(f"/root/{changes[0]}", folder)
+    for trial in report["trials"]:
+        print({key: value for key, value in trial.items() if key != "tokens_ns"})
+        assert (trial["node"], trial["emulated"]) == ("attic", False)
     assert [sham["passed"] for sham in report["shams"]] == [False, False]
-    assert (trial["node"], trial["emulated"]) == ("attic", False)
-    return trial
+    return {trial["change"]: trial for trial in report["trials"]}
 
 
-def test_a_real_suspend_ends_by_its_wake_alarm_and_is_found(guests, tmp_path):
+def test_a_real_suspend_and_a_real_renegotiation_are_found(guests, tmp_path):
     attic, office = guests
     suspends = "cat /sys/power/suspend_stats/success"
     attic.run("echo deep > /sys/power/mem_sleep")
     attic.set_pulse(True)
     before, began_s = int(attic.run(suspends)), time.monotonic()
-    trial = experiment(office, "sleep", tmp_path)
-    assert trial["passed"], trial["reason"]
-    assert int(attic.run(suspends)) == before + 1
-    assert trial["transition_ns"] / 1e9 == pytest.approx(attic.longest_halt_s(began_s), abs=3)
+    trials = experiment(office, ["sleep", "renegotiation"], 6, tmp_path)
+    halt_s, sleep = attic.longest_halt_s(began_s), trials["sleep"]
     attic.set_pulse(False)
-    assert trial["pause_ns"] > 4e9
+    assert sleep["passed"], sleep["reason"]
+    assert int(attic.run(suspends)) == before + 1
+    assert sleep["transition_ns"] / 1e9 == pytest.approx(halt_s, abs=3)
+    assert sleep["pause_ns"] > 4e9
     assert not attic.run("cat /sys/class/rtc/rtc0/wakealarm").strip()
+    assert trials["renegotiation"]["passed"], trials["renegotiation"]["reason"]
 
 
 def test_real_wifi_power_save_is_found_and_put_back(guests, tmp_path):
@@ -95,8 +99,10 @@ def test_real_wifi_power_save_is_found_and_put_back(guests, tmp_path):
     """)
     office.run("ip neighbour flush all")
     wait_until_joined(attic, office)
-    trial = experiment(office, "wifi", tmp_path)
+    # A connection is recorded with the interface that it was made on.
+    for guest in (attic, office):
+        guest.run("systemctl restart engine")
+    trial = experiment(office, ["wifi"], 10, tmp_path)["wifi"]
     assert "on" in attic.run("iw dev wlan0 get power_save").split()
-    if not trial["passed"]:
-        pytest.xfail(f"a busy radio seldom dozes, and a slowdown under 20% is not seen from outside: {trial['reason']}")
+    assert trial["passed"], trial["reason"]
     assert trial["dominant"] == "transport"

@@ -8,7 +8,7 @@ import time
 import pytest
 
 from support import wait_for
-from support.guest_cluster import PATIENCE_S, build_wheel, job, set_up_wifi, unpack_wheel
+from support.guest_cluster import PATIENCE_S, installed_tar, job, set_up_wifi
 from support.guest_image import VENV, guest_image
 from support.guests import guest_pair
 
@@ -22,7 +22,7 @@ _IDLE_ACTION = "/etc/systemd/logind.conf.d/idle.conf"
 @pytest.fixture(scope="module")
 def attic(tmp_path_factory):
     folder = tmp_path_factory.mktemp("guests")
-    installed = unpack_wheel(build_wheel(folder))
+    installed = installed_tar()
     with guest_pair(guest_image(), folder) as (attic, office):
         office.process.kill()
         attic.put("/tmp/installed.tar", installed)
