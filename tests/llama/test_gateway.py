@@ -1,10 +1,11 @@
-"""The official client, through the gateway, against two real llama-server replicas from conda-forge."""
+"""The official client, through the gateway, against real llama-server replicas from conda-forge."""
 
 import contextlib
 import os
 import shutil
 import subprocess
 import sys
+import urllib.request
 from pathlib import Path
 
 import openai
@@ -17,6 +18,7 @@ from support.gateways import Gateway
 
 pytestmark = [pytest.mark.llama, pytest.mark.timeout(3600)]
 CACHE = Path(__file__).parents[2] / ".cache"
+ROLES = [["--alias", "smol"]] * 2 + [["--alias", "vectors", "--embeddings", "--pooling", "mean"]]
 KEY = "a-key-of-the-replicas"
 ASK = {"model": "smol", "temperature": 0, "max_tokens": 8, "messages": [{"role": "user", "content": "Count to ten."}]}
 ASK["extra_body"] = {"cache_prompt": False}  # a cached prompt is rounded differently, and may get another answer
@@ -32,25 +34,32 @@ def command():
         subprocess.run(install, check=True)
     if not model.exists():
         subprocess.run([Path(engines.__file__).with_name("build-llama.sh"), sys.executable, model.parent], check=True)
-    return [server, "--model", model, "--alias", "smol", "--threads", 1, "--ctx-size", 2048, "--parallel", 2]
+    return [server, "--model", model, "--threads", 1, "--ctx-size", 2048, "--parallel", 2]
+
+
+def healthy(port):
+    with contextlib.suppress(OSError), urllib.request.urlopen(f"http://127.0.0.1:{port}/health"):
+        return True
+    return False
 
 
 def test_the_official_client_streams_or_not_and_outlasts_a_replica(command, tmp_path):
     with contextlib.ExitStack() as stack:
-        ports, servers = [free_port(), free_port()], []
-        for port in ports:
+        ports, servers = [free_port() for _ in ROLES], []
+        for port, role in zip(ports, ROLES, strict=True):
             log = stack.enter_context((tmp_path / f"{port}.log").open("wb"))
-            arguments = list(map(str, [*command, "--port", port]))
+            arguments = list(map(str, [*command, *role, "--port", port]))
             server = subprocess.Popen(arguments, stdout=log, stderr=log, env={**os.environ, "LLAMA_API_KEY": KEY})
             stack.callback(stack.enter_context(server).kill)
             servers.append(server)
         flags = [flag for port in ports for flag in ("--replica", f"127.0.0.1:{port},slots=2")]
         gateway = stack.enter_context(Gateway(tmp_path, *flags))
         client = openai.OpenAI(base_url=gateway.url, api_key=KEY, max_retries=0)
-        wait_for(
-            lambda: gateway.send(path="/v1/models", Authorization=f"Bearer {KEY}").getresponse().status == 200, 600
-        )
-        assert [model.id for model in client.models.list()] == ["smol"]
+        for port in ports:
+            wait_for(lambda port=port: healthy(port), 600)
+        vectors = client.embeddings.create(model="vectors", input=["one", "and two"])
+        assert [len(each.embedding) for each in vectors.data] == [576, 576]
+        assert [model.id for model in client.models.list()] == ["smol", "vectors"]
 
         whole = client.chat.completions.create(**ASK)
         chunks = list(client.chat.completions.create(**ASK, stream=True, stream_options={"include_usage": True}))
@@ -66,7 +75,7 @@ def test_the_official_client_streams_or_not_and_outlasts_a_replica(command, tmp_
         with pytest.raises(openai.AuthenticationError):
             client.with_options(api_key="wrong").chat.completions.create(**ASK)
 
-        wait_for(lambda: gateway.states() == ["ready", "ready"], 600)
+        wait_for(lambda: gateway.states() == ["ready"] * 3, 600)
         endless = ASK | {"max_tokens": 900, "stream": True, "extra_body": {"ignore_eos": True}}
         raw = client.chat.completions.with_raw_response.create(**endless)
         stream = raw.parse()
