@@ -120,3 +120,5 @@ def set_up_wifi(guest):
     guest.run(_WIFI)
     connect = "iw dev wlan0 link | grep -q Connected || timeout 30 iw dev wlan0 connect -w home 2412"
     wait_for(lambda: guest.succeeds(f"{connect}; ip netns exec ap ping -c1 -w5 198.51.100.2"), PATIENCE_S)
+    # A guest that the host starves misses beacons and leaves the network, and there is no supplicant.
+    guest.start(f"while sleep 10; do {connect} || true; done")

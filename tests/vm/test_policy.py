@@ -43,9 +43,6 @@ def attic(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def radio(attic):
-    attic.start(
-        "while sleep 5; do iw dev wlan0 link | grep -q Connected || iw dev wlan0 connect home 2412 || true; done"
-    )
     set_up_wifi(attic)
     attic.run("iw dev wlan0 set power_save on")
 
