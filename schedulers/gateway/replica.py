@@ -27,7 +27,8 @@ _CONNECT_S, _CHECK_S, _LAG_S = 1.5, 5.0, 0.25
 _CHECK_TIMEOUT = aiohttp.ClientTimeout(total=_CHECK_S, sock_connect=_CONNECT_S, sock_read=2)
 _RESTART_PATIENCE_S = 5.0
 _WAKE_S, _WAKE_PERIOD_S = 0.5, 2.0  # the least that waking takes, and how often the packet is repeated
-_SUSPECT_DOUBT_S, _WARMING_DOUBT_S = 5.0, 0.25
+_SUSPECT_DOUBT_S, _SECOND_CHOICE_S = 5.0, 0.25
+_SLOWED_REMEMBERED_S = 10.0
 _DEAD_AFTER_S, _SUSPECT_DEAD_AFTER_S = 2.0, 10.0
 _SLEEPY = (NodeState.ABOUT_TO_SLEEP, NodeState.ASLEEP)
 _log = logging.getLogger(__name__)
@@ -51,7 +52,7 @@ class Replica:
         self._checking: asyncio.Task[None] | None = None
         self._waking: asyncio.Task[None] | None = None
         self._attempts = self._streams = 0
-        self._heard_s = self._checked_s = self._woken_s = self._lost_since_s = -math.inf
+        self._heard_s = self._checked_s = self._woken_s = self._lost_since_s = self._slowed_s = -math.inf
         self._down_since_s = self._wanted_since_s = self._owes_since_s = math.inf
         self._hangs = self._coming = self._introduced = self._cannot_wake = False
 
@@ -93,7 +94,13 @@ class Replica:
         """Tell the core how things stand."""
         device, state = self.device, self.state
         device.doubt_s = max(now_s - self._owes_since_s, 0.0)
-        device.doubt_s += {"suspect": _SUSPECT_DOUBT_S, "warming_up": _WARMING_DOUBT_S}.get(state, 0.0)
+        if state == "slowed":
+            self._slowed_s = now_s
+        elif state == "suspect":
+            device.doubt_s += _SUSPECT_DOUBT_S
+        # A low clock shows only under load, so a slowed node that is given no work looks well again.
+        elif state == "warming_up" or now_s < self._slowed_s + _SLOWED_REMEMBERED_S:
+            device.doubt_s += _SECOND_CHOICE_S
         if state not in ("draining", "asleep", "down"):
             device.opens_in_s = 0.0
         elif state != "down" or self._coming or (self._away and not self._cannot_wake):

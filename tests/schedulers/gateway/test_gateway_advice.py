@@ -204,6 +204,20 @@ def test_slowed_and_warming_replicas_are_avoided(play, state, slowdown):
             assert home.served[-1] != worse
 
 
+def test_a_replica_that_was_slowed_a_moment_ago_is_a_second_choice(play):
+    @play(2)
+    async def story(home):
+        await asyncio.gather(*(home.ask() for _ in range(12)))
+        for worse in (0, 1):
+            await asyncio.sleep(11)
+            home.tell(f"back{worse}", NodeState.SLOWED, 3.0)
+            await asyncio.sleep(1)
+            home.tell(f"back{worse}", NodeState.READY)
+            await asyncio.sleep(2)
+            await home.ask()
+            assert home.served[-1] != worse
+
+
 def test_when_every_request_is_late_few_are_sent_twice(play):
     @play(2, slots=50)
     async def story(home):
