@@ -15,14 +15,15 @@ async def send(session, url, number, due_s, prompt_tokens, tokens):
     await asyncio.sleep(due_s - time.time())
     prompt = f"{number:04}" * prompt_tokens
     body = {"model": "m", "stream": True, "max_tokens": tokens, "messages": [{"role": "user", "content": prompt}]}
-    result = {"sent_s": time.time(), "wanted": tokens, "tokens": 0, "status": None, "first_s": None, "replica": None}
+    result = {"sent_s": time.time(), "wanted": tokens, "tokens_s": [], "status": None, "replica": None}
     with contextlib.suppress(aiohttp.ClientError, TimeoutError):
         async with session.post(f"{url}/v1/chat/completions", json=body) as response:
             result |= {"status": response.status, "replica": response.headers.get("X-Stallscope-Replica")}
             async for line in response.content:
                 if b"word" in line:
-                    result["first_s"], result["tokens"] = result["first_s"] or time.time(), result["tokens"] + 1
-    return result | {"ended_s": time.time()}
+                    result["tokens_s"].append(time.time())
+    times_s = result["tokens_s"]
+    return result | {"tokens": len(times_s), "first_s": min(times_s, default=None), "ended_s": time.time()}
 
 
 async def main():

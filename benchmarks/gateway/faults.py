@@ -11,7 +11,6 @@ import tempfile
 import threading
 import time
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from stallscope.lab.cluster import Cluster
@@ -97,18 +96,18 @@ def report(record):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("trace", type=Path)
-    parser.add_argument("--first-row", type=int, default=3000, help="the rows before 3000 were used in development")
-    parser.add_argument("--seconds", type=float, default=52)
+    parser.add_argument("--first-row", type=int, default=7000)
+    parser.add_argument("--seconds", type=float, default=94)
     parser.add_argument("--severity", choices=SEVERITIES, nargs="+", default=list(SEVERITIES))
-    parser.add_argument("--together", type=int, default=2, help="how many clusters run at a time")
     parser.add_argument("--out", type=Path, help="keep the logs and the results here")
     options = parser.parse_args()
     requests = stage.read_requests(options.trace, options.first_row, options.seconds, every=2)
     debian_program("haproxy", "usr/sbin/haproxy")
-    with tempfile.TemporaryDirectory() as scratch, ThreadPoolExecutor(options.together) as pool:
+    with tempfile.TemporaryDirectory() as scratch:
         out = options.out or Path(scratch)
-        for record in pool.map(lambda name: run(out / name, name, requests, options.seconds), options.severity):
-            (out / f"{record['severity']}.json").write_text(json.dumps(record))
+        for severity in options.severity:
+            record = run(out / severity, severity, requests, options.seconds)
+            (out / f"{severity}.json").write_text(json.dumps(record))
             report(record)
 
 

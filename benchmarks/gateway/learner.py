@@ -27,7 +27,7 @@ def main(rank, advice, *peers):
                 loss.backward()
             began_s = time.time()
             if merge := diloco.step(loss):
-                line = {"began_s": began_s, "ended_s": time.time(), "reason": merge.reason, "steps": sum(merge.merged)}
+                line = {"span_s": (began_s, time.time()), "reason": merge.reason, "steps": sum(merge.merged)}
                 print(json.dumps(line), flush=True)
 
 
