@@ -120,7 +120,8 @@ class Recorder:
                 self._use(ring)
                 self._gc_callbacks = collection_callbacks(ring, self.ids)
                 gc.callbacks.extend(self._gc_callbacks)
-                atexit.register(self._note_exit)
+                if how != "client":  # nobody waits for a client
+                    atexit.register(self._note_exit)
                 self._link = Link(os.path.abspath(state_dir or default_state_dir()), how, ring.fd)
 
     def write(self, kind: int, of: Subject) -> None:
