@@ -1,5 +1,6 @@
 import os
 import pty
+import re
 import signal
 import subprocess
 import sys
@@ -66,7 +67,7 @@ def test_streams_descriptors_and_exit_status_pass_through(agent):
     done = run(agent.state_dir, "sh", "-c", script, input="text\n", pass_fds=[writer])
     assert (done.returncode, done.stdout, os.read(reader, 99)) == (7, "text\n", b"extra\n")
     assert done.stderr.startswith("oops\n")
-    assert done.stderr.endswith(f"stallscope explain {agent.state_dir}\n")
+    assert re.search(rf"stallscope explain --since \S+ --state-dir {agent.state_dir}\n$", done.stderr)
 
 
 def test_the_command_starts_with_the_signal_settings_that_it_would_have_had(agent):
