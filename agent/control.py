@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
 _MAX_CONNECTIONS = 64  # on each socket, so that strangers on the network cannot lock local users out
 _LINGER_S = 30
+_RETRY_S = 2
 _STUCK_S = 60
 
 
@@ -38,12 +39,13 @@ class Control:
         self._relays: dict[socket.socket, list[threading.Thread]] = {self._local: []}
         if node.config.listen:
             self._relays[bind(node.config.listen, socket.SOCK_STREAM)] = []
+        self._pass_written = False
         self._server: Server | None = None
         self._stop_fd = os.eventfd(0, os.EFD_CLOEXEC)
         self._thread = threading.Thread(target=self._run, name="control", daemon=True)
 
     def start(self) -> None:
-        self._write_pass()
+        self._pass_written = self._write_pass()
         try:
             self._path.unlink(missing_ok=True)
             with socket_address(self._path.parent, SOCKET_NAME) as address:
@@ -57,9 +59,9 @@ class Control:
 
     def stop(self) -> None:
         self._path.unlink(missing_ok=True)
-        self._path.with_name(PASS_NAME).unlink(missing_ok=True)
         os.eventfd_write(self._stop_fd, 1)
         self._thread.join()
+        self._path.with_name(PASS_NAME).unlink(missing_ok=True)
         for listener in self._relays:
             listener.close()
         if self._server:
@@ -68,7 +70,7 @@ class Control:
     def status(self) -> dict[str, Any]:
         return {}
 
-    def _write_pass(self) -> None:
+    def _write_pass(self) -> bool:
         path = self._path.with_name(PASS_NAME)
         try:
             path.unlink(missing_ok=True)
@@ -76,6 +78,8 @@ class Control:
                 file.write(self._pass)
         except OSError as error:  # a full disk must not keep the agent from starting
             self._node.fault(f"cannot write {path}, so changing a setting takes the key file: {error.strerror}")
+            return False
+        return True
 
     def _run(self) -> None:
         listeners = {listener.fileno(): listener for listener in self._relays}
@@ -83,7 +87,9 @@ class Control:
         for fd in (*listeners, self._stop_fd):
             poll.register(fd, select.POLLIN)
         while True:
-            ready = poll.poll(1000 * _LINGER_S if self._server else None)
+            self._pass_written = self._pass_written or self._write_pass()
+            rest_s = _RETRY_S if not self._pass_written else _LINGER_S if self._server else -1
+            ready = poll.poll(1000 * rest_s)
             for relays in self._relays.values():
                 relays[:] = [relay for relay in relays if relay.is_alive()]
             if self._server and not ready and not any(self._relays.values()):

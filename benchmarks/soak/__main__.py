@@ -86,8 +86,8 @@ def wind_down(site):
     site.copy_segments()
     wanted = checks.steps_to_export(site)
     comes_true(lambda: wanted <= checks.arrivals(site).keys(), *[15] * site.planted)
-    with site.expecting_restore("the policy"), PowerClient(site.node.state_dir) as client:
-        client.apply("", None)
+    with site.expecting_restore("the policy"):
+        comes_true(site.release_policy)
 
 
 def report(sites):

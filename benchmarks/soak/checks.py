@@ -10,7 +10,7 @@ from stallscope.core.records import EVENT, INCIDENT, Incident
 from stallscope.tracer.events import Type
 from support.agents import read_blocks, read_rows
 
-from .sites import SETTINGS
+from .sites import HELD_SETTINGS
 
 MEMORY_SLACK_BYTES = 2 << 20
 COUNT_SLACK = 2  # descriptors or threads
@@ -94,7 +94,8 @@ def settings(site):
             f"after the end of {cause}: back {sum(not each for each in stuck)} times of {len(stuck)},"
             f" {sum(held)} with something held, within {max(took_s):.1f} s",
         )
-    yield len(site.ever_changed) >= len(SETTINGS) - 1, f"{len(site.ever_changed)} of {len(SETTINGS)} were seen changed"
+    seen = site.ever_changed & set(HELD_SETTINGS)
+    yield len(seen) == len(HELD_SETTINGS), f"{len(seen)} of the policy's {len(HELD_SETTINGS)} were seen held"
 
 
 def logs(site):

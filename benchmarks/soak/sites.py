@@ -12,6 +12,8 @@ import numpy as np
 import psutil
 
 from stallscope.analysis.reader import dtype_of
+from stallscope.core.control.power import PowerClient
+from stallscope.core.errors import InputError
 from stallscope.core.records import EVENT
 from stallscope.core.segments import find_segments
 from stallscope.lab.hardware import POLICY
@@ -23,10 +25,11 @@ from . import ROOT
 
 DISK_MIB, SPOOL_MIB = 12, 8
 PATIENCE_S = 120  # for whatever should take a moment: the soak may be starved of CPU
-SETTINGS = (
-    *(f"{POLICY}/scaling_{name}" for name in ("min_freq", "max_freq", "governor")),
+HELD_SETTINGS = (
+    *(f"{POLICY}/scaling_{name}" for name in ("min_freq", "governor")),
     *("power/stay_awake", "power/cpu_latency_us", "class/net/eth0/eee_active", "class/net/eth0/wake_on_lan"),
 )
+SETTINGS = (*HELD_SETTINGS, f"{POLICY}/scaling_max_freq")
 
 
 def comes_true(condition, patience_s=PATIENCE_S):
@@ -96,6 +99,12 @@ class Site:
 
     def ask(self, request):
         return ask(self.node.state_dir, {"request": request}, timeout_s=PATIENCE_S)
+
+    def release_policy(self):
+        """False if the agent refuses, as it may for a moment after starting on a full disk."""
+        with contextlib.suppress(InputError), PowerClient(self.node.state_dir) as client:
+            return client.apply("", None).policy is None
+        return False
 
     def changed(self):
         changed = {name for name, usual in self._usual.items() if self.node.sysfs.read(name) != usual}

@@ -20,6 +20,7 @@ from stallscope.core.control.collect import _safe_name, collect
 from stallscope.core.control.connect import remote_channel
 from stallscope.core.control.control_pb2_grpc import ControlStub
 from stallscope.core.control.credentials import TLS_NAME, create_key_file, load_credentials
+from stallscope.core.control.states import PASS_NAME
 from stallscope.core.errors import InputError
 from stallscope.core.records import INCIDENT, PROCESS, SAMPLE, WALL, Tier
 from support import stallscope, wait_for
@@ -56,6 +57,14 @@ def test_a_key_file_survives_an_editor_and_damage_is_named(tmp_path):
         path.write_bytes(damaged)
         with pytest.raises(InputError, match=message):
             load_credentials(path)
+
+
+def test_the_pass_is_written_once_the_disk_takes_it(tmp_path):
+    (obstacle := tmp_path / "state" / PASS_NAME).mkdir(parents=True)
+    with running_agent(obstacle.parent) as agent:
+        assert PASS_NAME in agent.status()["problems"][0]
+        obstacle.rmdir()
+        assert len(wait_for(lambda: obstacle.exists() and obstacle.read_text())) == 64
 
 
 def test_collect_names_the_missing_and_brings_the_rest(cluster):
