@@ -86,8 +86,9 @@ def _result(series: Series, seen: Observation, stalls: list[Stall], start_ns: in
             outcome, reason = "clear", f"found {_describe(lead)}"
         elif seen.pause_ns < max(HARMLESS_NS, seen.noise_ns) and not (lead and lead.lost_ns >= HARMLESS_NS):
             outcome, reason = "harmless", f"it cost {duration(seen.pause_ns)}, too little to tell from no change"
-    # A real link decides for itself how long it renegotiates, and only the recording shows that.
-    measured_ns = lead.transition_ns if lead and right and trial.change == "renegotiation" else None
+    # A link decides for itself how long it renegotiates, and logind tells of a wake-up late. The recording shows both.
+    ends_unseen = trial.change == "renegotiation" or (trial.change == "sleep" and not series.emulated)
+    measured_ns = lead.transition_ns if lead and right and ends_unseen else None
     return Result(
         transition=trial.transition,
         change=trial.change,
