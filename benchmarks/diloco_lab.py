@@ -64,10 +64,10 @@ def learners(text, rank):
     from stallscope.schedulers.training.building import build_optimizer, build_task
     from stallscope.schedulers.training.config import Config, Model
 
-    def say(report):
-        os.write(1, json.dumps(report).encode() + b"\n")
-
     def learn(trainer, peers, seed):
+        def say(report):
+            os.write(1, json.dumps(report | {"peers": peers}).encode() + b"\n")
+
         config, silicon = (
             Config(data=text, seed=seed, model=Model(layers=1, width=32, context=32, batch=8)),
             Silicon.of_this_node(),
@@ -152,8 +152,12 @@ def race(nodes, processes, reports, trainers, severity, seed, rounds, target, ou
             assert time.monotonic() < deadline_s, "stuck"
             time.sleep(0.05)
 
+    def heard(trainer):
+        """Learners of the race before may still have had a word."""
+        return [report for report in reports if report["peers"] == peers[trainer]]
+
     def own(trainer):
-        return [report for report in reports if report["trainer"] == trainer and "loss" in report]
+        return [report for report in heard(trainer) if "loss" in report]
 
     def reached_s(trainer):
         return next((report["at_s"] - began_s for report in own(trainer) if report["loss"] <= target), None)
@@ -165,7 +169,8 @@ def race(nodes, processes, reports, trainers, severity, seed, rounds, target, ou
         return before["at_s"] + share * (after["at_s"] - before["at_s"]) - began_s
 
     reports.clear()
-    order({trainer: ([f"{node.address}:{free_port()}" for node in nodes], seed) for trainer in trainers})
+    peers = {trainer: [f"{node.address}:{free_port()}" for node in nodes] for trainer in trainers}
+    order({trainer: (peers[trainer], seed) for trainer in trainers})
     wait_until(lambda: sum("ready" in report for report in reports) == len(nodes) * len(trainers))
     over = threading.Event()
     faults = threading.Thread(target=disturb, args=(nodes, severity, over), daemon=True)
@@ -181,7 +186,7 @@ def race(nodes, processes, reports, trainers, severity, seed, rounds, target, ou
     order({})
     for trainer in trainers:
         last = own(trainer)[-1]
-        earlier = [each for each in reports if each["trainer"] == trainer and each.get("at_s", 1e99) < last["at_s"] - 1]
+        earlier = [each for each in heard(trainer) if each.get("at_s", 1e99) < last["at_s"] - 1]
         lost = sum(any(a > b for a, b in zip(each["merged"], last["merged"], strict=True)) for each in earlier)
         reasons = {each["reason"] for each in own(trainer)}
         print(f"  {trainer:14}{reached_s(trainer):6.1f} s ({crossed_s(trainer):.1f} between merges)", end="")
@@ -238,6 +243,8 @@ def main():
 
 def summarise(races):
     for (severity, own), trainer in itertools.product(races.items(), TRAINERS):
+        if not any(trainer in each for each in own):
+            continue
         print(f"severity {severity}, {trainer}:", end="")
         for way, name in enumerate(("at a merge", "between merges")):
             times_s = [(each[trainer][way], each["advice"][way]) for each in own if trainer in each]

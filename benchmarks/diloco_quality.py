@@ -3,8 +3,8 @@
     python benchmarks/diloco_quality.py TEXT [--steps N] [--seeds S...] [--period H] [--outer LR MOMENTUM STEPS]
 
 DiLoCo runs in three processes. Unless `--free`, they keep in step, as idle nodes of one speed do, and so merge at
-h_min. Data-parallel training is its exact equal in one process: the mean of the three gradients. It gets the better
-of two rates, since its batch is three times as large.
+h_min. Data-parallel training is its exact equal in one process: the mean of the three gradients. It gets the best
+of three rates, since its batch is three times as large.
 """
 
 import argparse
@@ -19,41 +19,37 @@ from stallscope.lab.cluster import free_port
 from stallscope.schedulers.diloco import DiLoCo, Policy
 from stallscope.schedulers.training.building import build_optimizer, build_task
 from stallscope.schedulers.training.config import Config, Model, Optimizer
+from stallscope.schedulers.training.rate import FallingRate
 
-LEARNERS, LR, WARM_UP_STEPS = 3, 3e-3, 50
+LEARNERS, LR = 3, 3e-3
 
 
 def build(options, seed, lr):
-    """The task, the optimizer, and a function that sets the rate for a step."""
     config = Config(data=options.text, seed=seed, model=Model(context=32, batch=8), optimizer=Optimizer(lr=lr))
     task = build_task(config)
     optimizer = build_optimizer(config, task)
-
-    def set_rate(step):
-        optimizer.param_groups[0]["lr"] = lr * max(min((step + 1) / WARM_UP_STEPS, 1 - step / options.steps), 0)
-
-    return task, optimizer, set_rate
+    return task, optimizer, FallingRate(optimizer, options.steps)
 
 
 def learner(options, seed, peers, rank):
-    task, optimizer, set_rate = build(options, seed, LR)
+    task, optimizer, rate = build(options, seed, LR)
     settings = {"policy": Policy(kind="forecast" if options.free else "fixed", h_min=options.period)}
     settings |= {"advice": False, "patience_s": 600}
     settings |= zip(("outer_lr", "outer_momentum", "momentum_steps"), options.outer, strict=False)
-    total, step, unmerged = LEARNERS * options.steps, 0, 0
+    total, step = LEARNERS * options.steps, 0
     with DiLoCo(task.model, optimizer, peers, rank, total_steps=total, **settings) as diloco:
         while not diloco.done:
-            set_rate(sum(diloco.merged) / LEARNERS + unmerged)
             task.loss(rank, LEARNERS, step).backward()
-            step, unmerged = step + 1, 0 if diloco.step() else unmerged + 1
+            step += 1
+            if diloco.step():
+                rate.step = sum(diloco.merged) // LEARNERS
     assert options.free or diloco.merged == (options.steps,) * LEARNERS
     return task.validation_loss(), diloco.round, diloco.merged
 
 
 def data_parallel(options, seed, lr):
-    task, optimizer, set_rate = build(options, seed, lr)
+    task, optimizer, _ = build(options, seed, lr)
     for step in range(options.steps):
-        set_rate(step)
         (sum(task.loss(rank, LEARNERS, step) for rank in range(LEARNERS)) / LEARNERS).backward()
         optimizer.step()
         optimizer.zero_grad()
@@ -77,8 +73,10 @@ def main():
             (loss, merges, steps), *_ = pool.map(functools.partial(learner, options, seed, peers), range(LEARNERS))
             print(f"seed {seed}: DiLoCo {loss:.4f} after {merges} merges of {steps} steps", flush=True)
             if not options.alone:
-                slow, fast = pool.map(functools.partial(data_parallel, options, seed), (LR, 2 * LR))
-                print(f"  data-parallel {slow:.4f} and {fast:.4f}: {loss / min(slow, fast) - 1:+.1%}", flush=True)
+                losses = list(pool.map(functools.partial(data_parallel, options, seed), (LR, 2 * LR, 4 * LR)))
+                print(
+                    f"  data-parallel {[round(each, 4) for each in losses]}: {loss / min(losses) - 1:+.1%}", flush=True
+                )
 
 
 if __name__ == "__main__":

@@ -30,11 +30,14 @@ class _Run:
         )
         # One that lost its checkpoint does not read its first batches again.
         self._batches = max(self._batches, self.diloco.merged[setup.rank])
+        self._joined_late = sum(self.diloco.merged) > (saved["all_steps"] if saved else 0)
 
     def advance(self) -> Progress:
         setup, diloco = self._setup, self.diloco
         losses, merge = [], None
-        while not (merge or diloco.done):
+        # A learner that got newer weights on joining first reports how far they are, which sets its rate.
+        joined_late, self._joined_late = self._joined_late, False
+        while not (merge or diloco.done or joined_late):
             loss = setup.task.loss(setup.rank, setup.world_size, self._batches)
             loss.backward()
             self._batches += 1
@@ -50,7 +53,7 @@ class _Run:
         return Progress(diloco.round, sum(diloco.merged) // setup.world_size, mean_loss, note)
 
     def state_dict(self) -> dict[str, Any]:
-        return self.diloco.state_dict() | {"batches": self._batches}
+        return self.diloco.state_dict() | {"batches": self._batches, "all_steps": sum(self.diloco.merged)}
 
 
 @contextlib.contextmanager

@@ -14,8 +14,8 @@ from stallscope.core.errors import InputError
 
 from .lineage import Version
 
-_H_FIRST, _H_MIN, _H_MAX = 2, 128, 512
-_STEPS_PER_GAP = 50
+_H_FIRST, _H_MIN, _H_MAX = 4, 128, 512
+_STEPS_PER_GAP = 100
 _FULL_LOSS_DROP = 0.05
 _FULL_STALE_S = 1800.0
 _MOST_STEP_WORTH = 8.0  # however slow its node, a learner keeps an eighth of its steps

@@ -2,7 +2,7 @@
 
 from .policy import Policy
 
-OUTER_LR, OUTER_MOMENTUM, MOMENTUM_STEPS = 0.9, 0.8, 2000
+OUTER_LR, OUTER_MOMENTUM, MOMENTUM_STEPS = 1.0, 0.8, 1000
 
 
 class Settings(Policy, frozen=True, forbid_unknown_fields=True, kw_only=True):

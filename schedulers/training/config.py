@@ -32,6 +32,7 @@ class Optimizer(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
     kind: Literal["adamw", "sgd"] | None = None
     lr: _Amount | None = None
+    schedule: Literal["linear", "constant"] | None = None
     weight_decay: _Amount | None = None
     clip: _Amount = 1.0  # the gradient's greatest norm; 0 for none
 

@@ -21,6 +21,7 @@ from .algorithm import Algorithm, Progress, Setup
 from .building import build_optimizer, build_task
 from .checkpoints import Checkpoints, write_whole
 from .config import Config
+from .rate import FallingRate
 
 _KEPT_TOGETHER = 3  # ranks that must resume from the same round may be a checkpoint or two apart
 
@@ -62,8 +63,13 @@ def train(config: Config, rank: int | None, state_dir: Path, report: Callable[[P
             progress, saved = Progress(resumed, state["steps"], float("nan"), "resumed"), state["algorithm"]
             report(progress)
         torch.manual_seed(hash((config.seed, rank, progress.round)))  # for dropout
+        # DiLoCo's outer step multiplies the inner steps' noise, which only a falling rate takes out in the end.
+        falls = (config.optimizer.schedule or ("linear" if elastic else "constant")) == "linear"
+        rate = FallingRate(optimizer, config.steps) if falls else None
         with plugin.start(setup, settings, saved) as algorithm:
             while progress.steps < config.steps:
+                if rate:
+                    rate.step = progress.steps
                 before, progress = progress, algorithm.advance()
                 due = progress.steps // config.checkpoint_steps > before.steps // config.checkpoint_steps
                 if saves and (elastic or due or progress.steps >= config.steps):

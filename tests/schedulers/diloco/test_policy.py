@@ -81,14 +81,14 @@ def test_a_learner_that_wakes_without_the_weights_is_not_kept_waiting_for_its_ow
 @pytest.mark.parametrize(
     ("keys", "corridors"),
     [
-        ({}, [(2, 512), (20, 512), (128, 512)]),
-        ({"h_max": 10}, [(2, 10), (10, 10), (10, 10)]),
+        ({}, [(4, 512), (20, 512), (128, 512)]),
+        ({"h_max": 10}, [(4, 10), (10, 10), (10, 10)]),
         ({"h_min": 30}, [(30, 512)] * 3),
-        ({"kind": "fixed"}, [(2, 2), (20, 20), (128, 128)]),
+        ({"kind": "fixed"}, [(4, 4), (20, 20), (128, 128)]),
     ],
 )
 def test_h_min_grows_with_the_run_unless_it_is_given(keys, corridors):
-    found = [in_round(Policy(**keys), Version(0, 1, (2 * steps, 0))) for steps in (0, 1000, 10**6)]
+    found = [in_round(Policy(**keys), Version(0, 1, (2 * steps, 0))) for steps in (0, 2000, 10**6)]
     assert [(policy.least, policy.most) for policy in found] == corridors
 
 

@@ -13,6 +13,8 @@ import torch
 from stallscope.core.errors import InputError
 from stallscope.schedulers.training.checkpoints import Checkpoints
 from stallscope.schedulers.training.config import load_config
+from stallscope.schedulers.training.rate import FallingRate
+from support import wait_for
 from support.agents import free_port
 from support.ranks import Rank
 
@@ -107,6 +109,83 @@ def test_a_task_of_the_users_own(tmp_path):
     )
     text = f"task = 'mine.py:Line'\nsteps = 100\n[optimizer]\nkind = 'SGD'\n{SECTIONS}"
     assert train(write(tmp_path, text))[0]["validation_loss"] < 1e-3
+
+
+AWKWARD = """
+import torch
+from torch import nn
+
+class Task:
+    def __init__(self, device):
+        self.model = nn.Sequential(nn.Embedding(9, 8), nn.BatchNorm1d(8), nn.Dropout(0.1), nn.Linear(8, 9))
+        self.model[3].weight = self.model[0].weight
+        self.model[3].bias.requires_grad_(False)
+        self.model.unused = nn.Parameter(torch.tensor(1.0))
+        self.model.bfloat16()
+
+    def loss(self, *_):
+        return nn.functional.cross_entropy(self.model(torch.arange(9)), torch.arange(9).roll(1))
+
+    validation_loss = loss
+"""
+
+
+@pytest.mark.parametrize("algorithm", ["diloco", "loscar", "coding"])
+def test_tied_frozen_and_unused_weights_in_16_bits_with_batch_norm(tmp_path, algorithm):
+    (tmp_path / "mine.py").write_text(AWKWARD)
+    text = f"task = 'mine.py:Task'\nalgorithm = '{algorithm}'\nsteps = 100\n[optimizer]\nkind = 'adamw'\nlr = 0.15\n"
+    results = train(write(tmp_path, f"{text}[diloco]\npatience_s = 60", 2), 2)
+    first, second = (torch.load(result["model"]) for result in results)
+    assert results[0]["validation_loss"] < 1  # from 2.2 by chance; tied weights allow about 0.7
+    assert torch.equal(first["0.weight"], second["3.weight"])
+    assert first["0.weight"].dtype == torch.bfloat16
+    assert algorithm == "coding" or torch.equal(first["1.running_var"], second["1.running_var"])
+
+
+@pytest.mark.parametrize(("algorithm", "others_status"), [("diloco", 130), ("loscar", 1), ("coding", 1)])
+def test_ctrl_c_ends_a_rank_cleanly_and_the_other_does_not_hang(tmp_path, algorithm, others_status):
+    config = write(tmp_path, f"data = 'text'\nalgorithm = '{algorithm}'\nsteps = 999_999\n{TINY}{SECTIONS}", 2)
+    with contextlib.ExitStack() as stack:
+        first, second = (Rank(command, config, rank) for rank in range(2))
+        for rank in (first, second):
+            stack.callback(rank.kill)
+        wait_for(Checkpoints(tmp_path / "job-run", 0).rounds)
+        first.signal(signal.SIGINT)
+        status, _, messages = first.result()
+        assert (status, "interrupted. Run it again" in messages) == (130, True), messages
+        first.process.join()
+        if algorithm == "diloco":
+            wait_for(lambda: "merged - 5 steps" in (tmp_path / "messages1").read_text())
+            second.signal(signal.SIGINT)
+        status, _, messages = second.result()
+        assert (status, "Run it again to resume" in messages) == (others_status, True), messages
+
+
+def test_a_killed_learner_that_lost_its_checkpoints_catches_up(tmp_path):
+    config = write(tmp_path, f"data = 'text'\nsteps = 999_999\n{TINY}{SECTIONS.replace('= 60', '= 2')}", 2)
+    own = Checkpoints(tmp_path / "job-run", 0)
+    with contextlib.ExitStack() as stack:
+        first, second = (Rank(command, config, rank) for rank in range(2))
+        for rank in (first, second):
+            stack.callback(rank.kill)
+        wait_for(own.rounds)
+        first.kill()
+        wait_for(lambda: "merged - 5 steps" in (tmp_path / "messages1").read_text())
+        lost = own.rounds()
+        for round in lost:
+            own.path(round).unlink()
+        stack.callback(Rank(command, config, 0).kill)
+        wait_for(lambda: "caught up" in (tmp_path / "messages0").read_text())
+        assert min(own.rounds()) > max(lost)
+
+
+def test_the_rate_rises_and_then_falls_to_nothing():
+    optimizer = torch.optim.SGD([torch.zeros(1)], 2.0)
+    rate, rates = FallingRate(optimizer, 1000), []
+    for rate.step in (0, 24, 500, 999, 1200):
+        optimizer.step()
+        rates.append(optimizer.param_groups[0]["lr"])
+    assert rates == pytest.approx([0.04, 1, 1, 0.002, 0])
 
 
 def test_damaged_and_foreign_checkpoints_are_refused(tmp_path):
