@@ -160,6 +160,8 @@ def _compare(cluster: Cluster, windows_unix_ns: list[range]) -> bool:
         right.append(bool(named))
         found = f"{stall['cause']} on {stall['node']}, {stall['lost_ns'] / 1e9:.2f} s lost" if stall else "nothing"
         click.echo(f"{f'{node} {fault.what}':42}{found}{'' if named else ': WRONG'}")
+    if not all(right) and any(each["cause"] == "cpu_contention" for each in stalls):
+        click.echo("Other work kept the ranks from this machine's CPUs, which can hide a fault. Try it on a quiet one.")
     return all(right)
 
 
