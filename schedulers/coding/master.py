@@ -5,10 +5,9 @@ import threading
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass
 
-import torch
 from torch import Tensor
 
-from ..training.flat import flatten, gradients, unflatten_into
+from ..training.flat import flatten_into, gradients, unflatten_into
 from .codes import Code, Scheme, balancing_scales, even_rates, updated_rates
 from .frames import Frame, Layout
 
@@ -54,7 +53,7 @@ class Master:
     def order(self, step: int, *, last: bool = False, away: Collection[int] = ()) -> Frame:
         frame = Frame(self._orders, step, last=last)
         frame.figures[:] = 1 if self._rates is None else balancing_scales(self._code, self._rates, {*away, *self._gone})
-        frame.body.copy_(flatten(self._parameters))
+        flatten_into(frame.body, self._parameters)
         return frame
 
     def run(self, order: Frame, send: Callable[[Frame], None]) -> Step:
@@ -64,8 +63,8 @@ class Master:
             self._rates = updated_rates(self._rates, replies)
         weights = self._code.decode(list(replies))
         ranks = tuple(sorted(weights))  # so that the rounding does not depend on who came first
-        total = torch.zeros_like(replies[ranks[0]].body)
-        for rank in ranks:
+        total = replies[ranks[0]].body.mul_(weights[ranks[0]])  # nobody else holds a reply that has arrived
+        for rank in ranks[1:]:
             total.add_(replies[rank].body, alpha=weights[rank])
         unflatten_into(total, gradients(self._parameters))
         losses, ages, work_s = zip(*(replies[rank].figures.tolist() for rank in ranks), strict=True)

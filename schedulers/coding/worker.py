@@ -9,7 +9,7 @@ from torch import Tensor, nn
 
 from stallscope.core.errors import InputError
 
-from ..training.flat import flatten, trainable, unflatten_into
+from ..training.flat import flatten, flatten_into, trainable, unflatten_into
 from .codes import Code, age_limit, next_slot
 from .frames import Frame, Layout
 
@@ -81,8 +81,11 @@ class Worker:
         found = torch.autograd.grad(loss, self._parameters, allow_unused=True) if loss.requires_grad else ()
         if all(gradient is None for gradient in found):
             raise InputError("the loss does not depend on the model that is passed to it; use that one")
-        self._gradients[slot] = flatten(
-            [torch.zeros_like(p) if g is None else g.to_dense() for g, p in zip(found, self._parameters, strict=True)]
+        parts = [
+            torch.zeros_like(p) if g is None else g.to_dense() for g, p in zip(found, self._parameters, strict=True)
+        ]
+        self._gradients[slot] = (
+            flatten_into(self._gradients[slot], parts) if slot in self._gradients else flatten(parts)
         )
         self._evaluated_at[slot] = step
         return loss.item()
@@ -90,8 +93,9 @@ class Worker:
     def _encode(self, order: Frame) -> Frame:
         frame, device = Frame(self._replies, order.step), self._parameters[0].device
         weights = self._code.encoding[self._rank] * order.figures
-        total = frame.body.zero_() if device.type == "cpu" else torch.zeros_like(frame.body, device=device)
-        for slot, partition in enumerate(self._partitions):
+        total = frame.body if device.type == "cpu" else torch.empty_like(frame.body, device=device)
+        total.copy_(self._gradients[0]).mul_(float(weights[self._partitions[0]]))  # in the message's own precision
+        for slot, partition in enumerate(self._partitions[1:], start=1):
             total.add_(self._gradients[slot], alpha=float(weights[partition]))
         frame.body.copy_(total)
         return frame

@@ -20,9 +20,13 @@ def running_statistics(model: nn.Module) -> list[Tensor]:
 def flatten(tensors: Sequence[Tensor], device: torch.device | str | None = None) -> Tensor:
     """A copy, in float32 or wider, on `device` or else beside the first tensor."""
     dtype = functools.reduce(torch.promote_types, (tensor.dtype for tensor in tensors), torch.float32)
-    sizes = [tensor.numel() for tensor in tensors]
-    vector = torch.empty(sum(sizes), dtype=dtype, device=device or tensors[0].device)
-    for part, tensor in zip(vector.split(sizes), tensors, strict=True):
+    size = sum(tensor.numel() for tensor in tensors)
+    return flatten_into(torch.empty(size, dtype=dtype, device=device or tensors[0].device), tensors)
+
+
+def flatten_into(vector: Tensor, tensors: Sequence[Tensor]) -> Tensor:
+    """For every step's work: touching fresh memory of a model's size costs more than the copy."""
+    for part, tensor in zip(vector.split([tensor.numel() for tensor in tensors]), tensors, strict=True):
         part.view(tensor.shape).copy_(tensor.detach())
     return vector
 

@@ -28,7 +28,9 @@ SECTIONS = {"coding": 'scheme = "Pipelined-CR"\nround_steps = 4', "loscar": 'mer
 def start_and_resume(rank, folder, ports):
     results = {}
     for algorithm, section in SECTIONS.items():
-        for steps in (6, 60, 60):
+        for again in (False, True, True):
+            # On a busy machine, a round of LOSCAR may go far past the steps that were asked for.
+            steps = results[algorithm][0].steps + 54 if again else 6
             path = folder / f"{algorithm}{rank}.toml"
             keys = f'algorithm = "{algorithm}"\nsteps = {steps}\ntask = "task.py:Task"\nout = "{algorithm}"'
             path.write_text(f"{keys}\n[optimizer]\nclip = 0\nlr = 0.05\n[{algorithm}]\n{section}")
