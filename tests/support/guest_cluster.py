@@ -25,7 +25,7 @@ modprobe mac80211_hwsim radios=2
 udevadm settle
 ip netns add ap
 iw phy $(cat /sys/class/net/wlan1/phy80211/name) set netns name ap
-printf 'interface=wlan1\\nssid=home\\nhw_mode=g\\nchannel=1\\n' > /run/hostapd.conf
+printf 'interface=wlan1\\nssid=home\\nhw_mode=g\\nchannel=1\\nbeacon_int={beacon_tu}\\n' > /run/hostapd.conf
 ip netns exec ap hostapd -B /run/hostapd.conf >/dev/null 2>&1
 ip -n ap address add 198.51.100.1/24 dev wlan1
 ip address add 198.51.100.2/24 dev wlan0
@@ -115,9 +115,9 @@ def job(guest, prefix=""):
         guest.run(f"systemctl kill --signal=KILL {unit}")
 
 
-def set_up_wifi(guest):
+def set_up_wifi(guest, beacon_tu=100):
     """wlan0, at 198.51.100.2, joins an access point in the namespace "ap". Both radios are simulated by the kernel."""
-    guest.run(_WIFI)
+    guest.run(_WIFI.format(beacon_tu=beacon_tu))
     connect = "iw dev wlan0 link | grep -q Connected || timeout 30 iw dev wlan0 connect -w home 2412"
     wait_for(lambda: guest.succeeds(f"{connect}; ip netns exec ap ping -c1 -w5 198.51.100.2"), PATIENCE_S)
     # A guest that the host starves misses beacons and leaves the network, and there is no supplicant.

@@ -1,6 +1,7 @@
 """An experiment on two real Linux machines: office runs it against a two-rank engine, and attic is changed."""
 
 import json
+import shlex
 import shutil
 import subprocess
 import sys
@@ -26,6 +27,13 @@ baseline_seconds = 3
 health_check = "systemctl is-active engine"
 restart = "systemctl restart engine"
 """
+# As `iwconfig wlan0 power timeout 30m`, which iw cannot do. After the default of 100 ms, and with a beacon every 100,
+# power save costs this engine about a tenth, which an emulated CPU's noise can hide.
+DOZE_SOON = """
+import fcntl, socket, struct
+SIOCSIWPOWER, IW_POWER_TIMEOUT = 0x8B2C, 0x2000
+fcntl.ioctl(socket.socket(), SIOCSIWPOWER, struct.pack("16siBBH8x", b"wlan0", 30_000, 0, 0, IW_POWER_TIMEOUT))
+"""
 
 
 @pytest.fixture(scope="module")
@@ -42,7 +50,7 @@ def guests(tmp_path_factory):
         ranks = " ".join(f"{guest.address}:{PORT}" for guest in (office, attic))
         for rank, guest in ((1, attic), (0, office)):
             guest.put("/tmp/extra.tar", extra)
-            # Rank 0 takes longer than the 100 ms after which an idle radio dozes, as a large model's other layers do.
+            # Rank 0 takes long enough for an idle radio to doze, as a large model's other layers do.
             guest.run(f"""
                 mkdir /opt/extra; tar -C /opt/extra -xf /tmp/extra.tar
                 systemd-run --unit=engine --property=Restart=always --nice=-15 python3 -S /opt/extra/guest_engine.py \
@@ -87,7 +95,8 @@ def test_a_real_suspend_and_a_real_renegotiation_are_found(guests, tmp_path):
 
 def test_real_wifi_power_save_is_found_and_put_back(guests, tmp_path):
     attic, office = guests
-    set_up_wifi(attic)
+    set_up_wifi(attic, beacon_tu=200)
+    attic.run(f"python3 -c {shlex.quote(DOZE_SOON)}")
     # The access point takes over the cable, so that all of attic's traffic crosses the radio.
     attic.run(f"""
         ip link set eth0 netns ap
