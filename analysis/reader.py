@@ -125,9 +125,12 @@ class SegmentReader:
                 f"these are {count:,} heartbeats and incidents, and the limit is {MAX_CLOCK_RECORDS:,}: "
                 "take a shorter recording, with stallscope collect --since"
             )
-        self.clock_maps = build_clock_maps({key: boot.raw_clock() for key, boot in self._boots.items()})
+        maps = build_clock_maps({key: boot.raw_clock() for key, boot in self._boots.items()})
+        self.clock_maps = {key: each for key, each in maps.items() if max(map(abs, each.offset_ns)) < ALL_TIME[1]}
         for node, _ in self._boots.keys() - self.clock_maps.keys():
-            self.warnings.append(f"some records of {node} were left out: its clock records are missing")
+            self.warnings.append(
+                f"some records of {node} were left out: its clock records are missing, or make no sense"
+            )
 
     def shift_clocks(self, shifts_ns: dict[str, int]) -> None:
         """Correct, by node, the clocks that no peer vouched for."""

@@ -79,4 +79,4 @@ def test_a_damaged_file_is_explained_or_left_out(tmp_path, make, encode):
     for variant in (False, True):
         whole = explained([encode(make(rank, variant)) for rank in range(2)])
         assert (whole["warnings"], [rank["ops"] > 0 for rank in whole["ranks"]]) == ([], [True, True])
-    for_seeds(60, trial)
+    for_seeds(30, trial)

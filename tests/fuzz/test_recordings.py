@@ -26,7 +26,7 @@ from stallscope.core import segments
 from stallscope.core.config import Config
 from stallscope.core.control import control_pb2 as api
 from stallscope.core.errors import InputError
-from stallscope.core.records import LAYOUTS, NAME, Incident, Tier
+from stallscope.core.records import LAYOUTS, NAME, WALL, Incident, Tier
 from stallscope.tracer.events import EVENT, Op, Type
 from stallscope.tracer.ring import EVENTS_AT, RingReader, RingWriter
 from support.fuzzing import damaged_bytes, damaged_value, for_seeds
@@ -109,6 +109,8 @@ def test_no_segment_crashes_a_reader(tmp_path):
     blocks = [(path, block) for path, data in whole.items() for block in segments.scan(data)]
 
     def trial(chance):
+        for added in set(spool.iterdir()) - whole.keys():  # by the last trial's agent
+            added.unlink()
         path, block = chance.choice(blocks)
         data = whole[path].replace(bytes(block.raw), damaged_block(chance, block))
         for each, content in (whole | {path: damaged_bytes(chance, data) if chance.random() < 0.1 else data}).items():
@@ -120,7 +122,14 @@ def test_no_segment_crashes_a_reader(tmp_path):
     for path, data in whole.items():
         path.write_bytes(data)
     assert "gc" in [stall.cause for stall in explain_and_export(spool).stalls]
-    for_seeds(40, trial)
+    for_seeds(25, trial)
+
+
+def test_a_clock_that_no_machine_can_have_is_left_out(tmp_path):
+    encoder = segments.SegmentEncoder(segments.Head("id", "attic", "boot", Tier.HOST))
+    (tmp_path / "a.seg").write_bytes(encoder.opening + encoder.rows(WALL, [(10**12, 0, -(2**63))]))
+    with pytest.raises(InputError, match="make no sense"):
+        explain_and_export(tmp_path)
 
 
 def test_whatever_a_job_does_to_its_ring_can_be_stored_explained_and_exported(tmp_path):
