@@ -12,6 +12,7 @@ from .job import Rank
 from .model import Finding, Stall
 from .outside import OutsideRun
 from .outside.forms import engine_headline, engine_rows
+from .summary import total_lost_ns
 from .summary_forms import bubble_rows, summary_headline, summary_rows
 from .words import count, duration
 
@@ -58,9 +59,13 @@ def overview(explanation: Explanation) -> str:
     seen = count(len(places), "rank") + f" on {count(len(nodes), 'node')}" * bool(nodes)
     if not (stalls := explanation.stalls):
         return f"No stalls, in {seen}."
-    lost, to_power = (duration(sum(s.lost_ns for s in stalls if s.power or every)) for every in (True, False))
+    lost, to_power = (duration(_lost_ns([s for s in stalls if s.power or every])) for every in (True, False))
     share = f"{to_power} of it" if any(stall.power for stall in stalls) else "none of it"
     return f"{count(len(stalls), 'stall')}, in {seen}: {lost} lost, {share} to power."
+
+
+def _lost_ns(stalls: list[Stall]) -> int:
+    return sum(total_lost_ns([s for s in stalls if s.job is job]) for job in {stall.job for stall in stalls})
 
 
 def headline(stall: Stall) -> str:

@@ -32,6 +32,7 @@ class Loss(NamedTuple):
 class Summary:
     job: Job
     busy_ns: int  # while the job had work
+    lost_ns: int
     tokens: int | None
     losses: list[Loss]  # the largest first
     saved_ns: dict[str, int]  # by cause: how much sooner the run would have ended without it
@@ -71,6 +72,7 @@ def summarize(run: Run, stalls: list[Stall]) -> Summary:
     return Summary(
         run.job,
         busy.total_ns,
+        total_lost_ns(stalls),
         _tokens(run.job),
         sorted(losses, key=lambda loss: -loss.lost_ns),
         {cause: min(saved_ns(run, own), busy.total_ns) for cause, own in by_cause.items()},
@@ -78,6 +80,17 @@ def summarize(run: Run, stalls: list[Stall]) -> Summary:
         stages,
         bubbles,
     )
+
+
+def total_lost_ns(stalls: list[Stall]) -> int:
+    """Of one job. Stalls that overlap cannot together have cost more than the time that they took."""
+    together = Spans.of([stall.start_ns for stall in stalls], [stall.end_ns + 1 for stall in stalls])
+    places = np.searchsorted(together.end_ns, [stall.end_ns for stall in stalls])
+    sums_ns, most_ns = np.zeros(len(together), np.int64), together.end_ns - together.start_ns
+    for place, stall in zip(places, stalls, strict=True):
+        sums_ns[place] += stall.lost_ns
+        most_ns[place] = max(most_ns[place], stall.lost_ns)
+    return int(np.minimum(sums_ns, most_ns).sum())
 
 
 def _busy(run: Run, stalls: list[Stall]) -> Spans:

@@ -20,7 +20,7 @@ def summary_as_json(summary: Summary) -> dict[str, Any]:
     return {
         "job": summary.job.id,
         "busy_ns": summary.busy_ns,
-        "lost_ns": sum(loss.lost_ns for loss in summary.losses),
+        "lost_ns": summary.lost_ns,
         "tokens": summary.tokens,
         "tokens_per_s": summary.tokens_per_s(),
         "losses": [

@@ -117,7 +117,9 @@ def test_a_sleep_that_only_overlaps_another_rank_s_pause_is_a_stall_of_its_own(t
     cluster = Cluster()
     cluster[2].pauses.append((3, 2, "stopped"))
     cluster[0].pauses.append((3, 1, "sleep"))
-    assert sorted(verdicts(cluster.run(7).explain(tmp_path))) == [("application", 0), ("frozen", 2)]
+    explanation = cluster.run(7).explain(tmp_path)
+    assert sorted(verdicts(explanation)) == [("application", 0), ("frozen", 2)]
+    assert explanation.summaries[0].lost_ns == pytest.approx(2e9, rel=0.05)
 
 
 @pytest.mark.parametrize(
