@@ -124,7 +124,7 @@ class Stretch:
             usual_cpu_ns *= self._calm_share(self.turns[rank].working)
         on_gpu = bool(own_gpus(self.engine.job, self.turns, rank, self.calm))
         cpu_ns = int(self._rise(rank, "lead_cpu_ns", spans))
-        return Suspect(rank, spans, self.calm, late, cpu_ns, int(usual_cpu_ns), on_gpu, idle_before_ns)
+        return Suspect(rank, spans, self.calm, late, cpu_ns, int(usual_cpu_ns), on_gpu, idle_before_ns=idle_before_ns)
 
     def _blame(self, rank: Rank) -> Blame:
         turn = self.turns[rank]
