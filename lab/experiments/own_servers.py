@@ -44,7 +44,7 @@ class OwnServers:
         self._state_dir, self._began_ns = state_dir.absolute(), boot_ns()
         self.baseline_s, self.patience_s = wanted.baseline_seconds, wanted.patience_seconds
         self._keeper = Keeper(wanted, experiment.folder() / "commands.log", experiment.say)
-        self._modes = contextlib.ExitStack()
+        self._modes, self._older_modes = contextlib.ExitStack(), contextlib.ExitStack()
         self._modes_can_kill = any(MEANS[change].can_kill for change in plan.held_off.values())
         boot_id = Path("/proc/sys/kernel/random/boot_id").read_text().strip()
         self.series = Series(
@@ -101,14 +101,15 @@ class OwnServers:
     def _hold_modes_off(self) -> None:
         """In every trial, or a mode that is on by default would spoil the baselines, and make the shams pass."""
         lasting_s = min(2 * self.patience_s + self._wanted.seconds, MAX_CHANGE_S)
-        # The old leases end once the new ones are there, so that no link bounces between two trials.
-        with self._modes.pop_all():
-            for node, operation in self._plan.held_off:
-                self._modes.enter_context(self._leased(node, Change(operation), lasting_s))
+        # A lease takes a moment to come into force. So the last trial's stay on, and no link bounces between two.
+        self._older_modes.close()
+        self._older_modes.push(self._modes.pop_all())
+        for node, operation in self._plan.held_off:
+            self._modes.enter_context(self._leased(node, Change(operation), lasting_s))
 
     @contextlib.contextmanager
     def _modes_released(self) -> Iterator[None]:
-        with self._modes:
+        with self._modes, self._older_modes:
             try:
                 yield
             except KeyboardInterrupt:
@@ -117,6 +118,7 @@ class OwnServers:
             self._release_modes()
 
     def _release_modes(self) -> None:
+        self._older_modes.close()
         self._modes.close()
         if self._modes_can_kill:
             self._keeper.revive(self.load)
