@@ -3,15 +3,15 @@ BIN := .venv/bin
 READY := .venv/.ready
 PARTS := agent analysis cli core lab schedulers tracer
 
-.PHONY: demo test test-vm test-llama test-phoenix bench soak lint links proto
+.PHONY: demo test test-vm test-llama test-phoenix bench soak lint bytecode links proto
 
 demo: $(READY)
 	$(BIN)/stallscope demo
 
-test: $(READY)
+test: bytecode
 	$(BIN)/pytest --numprocesses 2 --dist loadfile
 
-test-vm: $(READY)
+test-vm: bytecode
 	$(BIN)/pytest -m vm tests/vm
 
 test-llama: $(READY)
@@ -22,7 +22,7 @@ test-phoenix: $(READY)
 
 # About 25 minutes, on a quiet machine. docs/benchmarks.md lists the longer ones.
 bench: export PYTHONPATH := tests
-bench: $(READY)
+bench: bytecode
 	$(BIN)/python -m benchmarks.interfaces
 	$(BIN)/python -m benchmarks.predictor.calls
 	$(BIN)/python -m benchmarks.gateway.overhead
@@ -37,6 +37,10 @@ lint: $(READY) links
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy $(addprefix -p stallscope.,$(PARTS))
+
+# As pip does for an install. Where PYTHONDONTWRITEBYTECODE is set, every process would compile the source anew.
+bytecode: $(READY)
+	@$(BIN)/python -m compileall -q $(PARTS)
 
 # After a change to control.proto.
 proto: $(READY) links

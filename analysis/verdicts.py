@@ -42,8 +42,13 @@ class _Chain:
         def density(delay: Delay) -> float:
             return delay.excess_ns / max(delay.end_ns - delay.start_ns, 1)
 
-        lead, delays = self.lead.delay, (member.delay for member in self.members)
-        core = [d for d in delays if d is lead or 4 * d.excess_ns > lead.excess_ns or 8 * density(d) > density(lead)]
+        def belongs(member: _Verdict) -> bool:
+            delay, lead = member.delay, self.lead.delay
+            if member.cause is not self.lead.cause:
+                return 2 * density(delay) > density(lead)
+            return delay is lead or 4 * delay.excess_ns > lead.excess_ns or 8 * density(delay) > density(lead)
+
+        core = [member.delay for member in self.members if belongs(member)]
         return min(delay.start_ns for delay in core), max(delay.end_ns for delay in core)
 
     @property

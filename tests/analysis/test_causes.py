@@ -239,6 +239,13 @@ def test_overlapping_faults_on_two_nodes_are_two_stalls(tmp_path):
     assert verdicts(cluster.run().explain(tmp_path)) == [("cpu_frequency", "attic"), ("gc", "office")]
 
 
+def test_a_little_contention_just_before_a_pause_does_not_move_its_start(tmp_path):
+    cluster = Cluster()
+    cluster[2].pauses += [(4.3 + 0.03 * index, 0.006, "runnable") for index in range(20)] + [(5, 1, "stopped")]
+    (stall,) = cluster.run().explain(tmp_path).stalls
+    assert (stall.cause, stall.start_ns) == ("frozen", pytest.approx(START_UNIX_NS + 5e9, abs=50e6))
+
+
 def test_a_slowdown_that_fills_most_of_the_run(tmp_path):
     cluster = Cluster()
     cluster[1].slowdowns.append((3, 99, 2))

@@ -40,8 +40,7 @@ class Rank:
         os.kill(self.process.pid, number)
 
     def kill(self):
-        if self.process.is_alive():
-            self.signal(signal.SIGKILL)
+        self.process.kill()
         self.process.join()
 
 
