@@ -9,7 +9,7 @@ demo: $(READY)
 	$(BIN)/stallscope demo
 
 test: bytecode
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest
 
 test-vm: bytecode
 	$(BIN)/pytest -m vm tests/vm

@@ -20,7 +20,7 @@ from ..training.agreement import agree, own_group, share_first_model, world_size
 from ..training.flat import trainable
 from .codes import Code, Scheme
 from .frames import Frame, Layout
-from .line import Line
+from .line import PARTING_S, Line
 from .master import Master, Step
 from .worker import REPLY_FIGURES, Loss, Worker
 
@@ -120,7 +120,7 @@ class GradientCoding:
                 line.close()
             if not self._rank:
                 self._worker.deliver(None)
-                self._thread.join()
+                self._thread.join(None if failure is None else PARTING_S)
                 self._request.end()
             dist.destroy_process_group(self._group)
 

@@ -13,6 +13,10 @@ import torch.distributed as dist
 from .frames import Frame, Layout
 
 _log = logging.getLogger(__name__)
+
+PARTING_S = 10
+"""The longest wait for a thread at the end. Ctrl-C can leave a lock held that the thread needs."""
+
 _POLL_S = 0.5
 _DIAL = timedelta(seconds=60)
 _FRAME_TAG, _UNUSED_TAG = 0, 1
@@ -69,7 +73,7 @@ class Line:
             self._changed.notify_all()
         if group is not None:
             self._cut(group)
-        self._keeper.join(2 * _POLL_S if group is None else None)  # dialling cannot be interrupted
+        self._keeper.join(2 * _POLL_S if group is None else PARTING_S)  # dialling cannot be interrupted
 
     def _keep(self) -> None:
         call = 0

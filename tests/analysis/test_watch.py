@@ -46,7 +46,8 @@ def test_a_hang_is_told_while_it_lasts_and_once_more_when_it_is_over(tmp_path):
     ]
     assert after["lost_ns"] > 1e9
     largest = max(collected["stalls"], key=lambda stall: stall["lost_ns"] * (stall["cause"] == "frozen"))
-    assert abs(largest["start_unix_ns"] - after["start_unix_ns"]) < 500e6
+    # On a busy machine, either may take in the contention just before it.
+    assert 0 < after["start_unix_ns"] + after["duration_ns"] / 2 - largest["start_unix_ns"] < largest["duration_ns"]
 
 
 def test_without_an_agent_it_says_so(tmp_path):
