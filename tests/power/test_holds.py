@@ -155,7 +155,9 @@ def test_the_commands_add_to_a_policy_and_release_it(pair, machine, tmp_path):
         return result.exit_code, {node["name"]: node for node in json.loads(result.stdout)["nodes"]}
 
     status, nodes = policy("apply", "--hold", "EEE-off", "--hold", "stay_awake", "--linger", "2m")
-    assert (status, nodes["office"]["ok"], nodes["attic"]["linger_s"], machine[EEE]) == (1, False, 120, "0")
+    assert (status, nodes["office"]["ok"], nodes["attic"]["linger_s"]) == (1, False, 120)
+    # What bounces a link is changed only once the node is idle.
+    wait_for(lambda: machine[EEE] == "0")
     recorded = Cluster()
     recorded[2].slowdowns.append((2, 3, 4))
     recorded[2].signals[Signal.CPU_FREQUENCY, "policy0"] = during(2, 3, 1e9, 3.9e9)
