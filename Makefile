@@ -20,7 +20,7 @@ test-llama: $(READY)
 test-phoenix: $(READY)
 	$(BIN)/pytest -m phoenix tests/otel
 
-# About 25 minutes, on a quiet machine. docs/benchmarks.md lists the longer ones.
+# For a quiet machine. docs/benchmarks.md lists the longer ones.
 bench: export PYTHONPATH := tests
 bench: bytecode
 	$(BIN)/python -m benchmarks.interfaces
